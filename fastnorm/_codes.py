@@ -1,4 +1,4 @@
-"""The codes that the facade and the kernels share. _cpu/call.pxd repeats their values."""
+"""The codes that the facade and the kernels share. _call.pxd repeats their values."""
 
 from enum import IntEnum
 

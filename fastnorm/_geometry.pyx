@@ -1,5 +1,7 @@
 """Fits an array's axes to the five loops that every kernel runs; _geometry.pxd draws them."""
 
+from fastnorm._call cimport CHANNEL, GROUP, LEVELS, ROW, RUN, SAMPLE, Level, Loops
+
 cdef enum:
     MAX_RANK = 72  # NumPy's 64, and room for axes that a norm splits
 

@@ -5,10 +5,10 @@ from functools import cache
 import pytest
 from hypothesis import HealthCheck, settings
 
-from devices import cpu_devices
-from gpu.devices import gpu_devices
+from tests.gpu.devices import gpu_devices
+from tests.support.devices import cpu_devices
 
-pytest.register_assert_rewrite("bounds", "problems", "reference")
+pytest.register_assert_rewrite("tests.support")
 
 MARKERS = {
     "kernel": "runs the kernels in this process; automatic for a test that takes `device`",

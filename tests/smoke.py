@@ -1,9 +1,9 @@
 """Checks an installation that has only NumPy: every norm, forward and backward, on each ISA."""
 
 import numpy as np
+from support import reference
 
 import fastnorm
-import reference
 from fastnorm._cpu import driver, isa
 
 

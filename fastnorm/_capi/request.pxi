@@ -8,8 +8,9 @@ from libc.math cimport isfinite
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memset
 
-from fastnorm._cpu.call cimport UNSCALED, Activation, Buffer, Call, DType, Scaling, item_size
-from fastnorm._geometry cimport SAMPLE, Axis
+from fastnorm._call cimport UNSCALED, Activation, Buffer, Call, DType, Scaling, item_size
+from fastnorm._call cimport SAMPLE
+from fastnorm._geometry cimport Axis
 
 cdef enum:
     MAX_RANK = 64

@@ -5,7 +5,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from fastnorm._cpu cimport driver
-from fastnorm._cpu.call cimport Buffer, Call, item_size
+from fastnorm._call cimport Buffer, Call, item_size
 from fastnorm._geometry cimport Axis, fit
 
 ctypedef bint (*Driver)(const Call* call) noexcept nogil

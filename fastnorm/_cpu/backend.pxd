@@ -1,4 +1,4 @@
-from fastnorm._cpu.call cimport Call
+from fastnorm._call cimport Call
 from fastnorm._geometry cimport Geometry
 
 ctypedef bint (*Entry)(const Call* call) noexcept nogil

@@ -3,7 +3,7 @@
 from libc.string cimport memset
 
 from fastnorm._cpu cimport driver
-from fastnorm._cpu.call cimport Buffer, Call
+from fastnorm._call cimport Buffer, Call
 from fastnorm._geometry cimport Geometry
 
 from fastnorm._backend import Backward, Forward, Requantize

@@ -4,11 +4,10 @@ from libc.math cimport fabs
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
-from fastnorm._cpu.call cimport FLOAT32, OUTSIDE_SQRT, Call
+from fastnorm._call cimport CHANNEL, FLOAT32, GROUP, OUTSIDE_SQRT, ROW, RUN, SAMPLE, Call, Loops
 from fastnorm._cpu.job cimport (
     GRADIENT, GRADIENT_SUMS, TILE_LIMIT, Pair, Piece, Sink, Tile, has_lane_weights,
 )
-from fastnorm._geometry cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Loops
 
 cdef enum:
     MOST_TASKS = 256

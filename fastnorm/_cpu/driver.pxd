@@ -1,4 +1,4 @@
-from fastnorm._cpu.call cimport Call
+from fastnorm._call cimport Call
 
 # Each is False, with nothing written, if it could not allocate its scratch.
 cdef bint forward(const Call* call) noexcept nogil

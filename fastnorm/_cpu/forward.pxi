@@ -3,7 +3,7 @@
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
-from fastnorm._cpu.call cimport Buffer, Call
+from fastnorm._call cimport Buffer, Call
 from fastnorm._cpu.job cimport ADD, APPLY, QUANTIZED, Piece, Tile
 
 

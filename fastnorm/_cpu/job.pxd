@@ -4,8 +4,7 @@
 # A kernel makes one pass over one chunk. All cuts depend on the shape alone, so neither the
 # thread count nor the batch around a sample can change a bit.
 
-from fastnorm._cpu.call cimport Buffer, Call
-from fastnorm._geometry cimport CHANNEL, GROUP, RUN, Loops
+from fastnorm._call cimport CHANNEL, GROUP, RUN, Buffer, Call, Loops
 
 
 cdef enum:

@@ -6,8 +6,8 @@ signature, with each array replaced by a slot: a note of which argument or step 
 
 cimport cython
 
+from fastnorm._call cimport Call
 from fastnorm._cpu.backend cimport Entry, execute, translate
-from fastnorm._cpu.call cimport Call
 
 from collections import Counter
 

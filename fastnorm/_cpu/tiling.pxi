@@ -1,7 +1,7 @@
 # Chooses the kernel family and cuts a call into tiles and chunks, from its shape alone.
 
+from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Loops
 from fastnorm._cpu.job cimport TILE_LIMIT, Piece, Tiling, pass_groups
-from fastnorm._geometry cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Loops
 
 # In values.
 cdef enum:

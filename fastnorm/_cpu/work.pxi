@@ -3,15 +3,15 @@
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport malloc
 
-from fastnorm._cpu.call cimport (
-    BFLOAT16, FLOAT16, FLOAT32, FLOAT64, IDENTITY, Buffer, Call, DType, item_size,
+from fastnorm._call cimport (
+    BFLOAT16, FLOAT16, FLOAT32, FLOAT64, GROUP, IDENTITY, ROW, SAMPLE, Buffer, Call, DType,
+    item_size,
 )
 from fastnorm._cpu.job cimport (
     ACTIVATED, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL, INTEGER, LINE, MASKED, MIXED, SCRATCH_BYTES,
     Format, Job, Kernels, Pair, Pass, Piece, Sink, Tile, has_lane_weights, pass_groups,
 )
 from fastnorm._cpu.threads cimport Task, available_threads, parallel_for
-from fastnorm._geometry cimport GROUP, ROW, SAMPLE
 
 cdef enum:
     VALUES_PER_THREAD = 12288  # fewer are done before another thread would wake

@@ -9,15 +9,15 @@ from unittest import mock
 
 import numpy as np
 
-from devices import Device, exact_copy, extent
 from fastnorm._arrays import LIBRARIES
 from fastnorm._arrays.ndarrays import CuPy
 from fastnorm._cpu import replay
 from fastnorm._gpu import backend, compiler, import_cupy
 from fastnorm._gpu.plan import Options
 from fastnorm._gpu.walk import Layout, Tuning
-from gpu import emulator
-from gpu.emulator.arrays import DeviceArray, Namespace
+from tests.gpu import emulator
+from tests.gpu.emulator.arrays import DeviceArray, Namespace
+from tests.support.devices import Device, exact_copy, extent
 
 # Thresholds that put small inputs through what large ones meet.
 SMALL = Tuning(values=2, least_threads=32, stream_threads=64, column_items=1)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import fastnorm
-from bounds import assert_same_bits
-from gpu.devices import RealCuPy, RealTorch, gpu_count
-from gpu.test_regimes import REGIMES, problem_of
-from inputs import F32
-from problems import each
+from tests.gpu.devices import RealCuPy, RealTorch, gpu_count
+from tests.gpu.test_regimes import REGIMES, problem_of
+from tests.support.bounds import assert_same_bits
+from tests.support.inputs import F32
+from tests.support.problems import each
 
 pytestmark = pytest.mark.skipif(not gpu_count(), reason="needs a GPU")
 each_regime = each("regime", REGIMES)

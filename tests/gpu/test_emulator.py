@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpu import emulator
-from gpu.devices import Emulated
-from gpu.emulator import FORWARD, REVERSED, KernelFault, Pointer
-from problems import each, make
+from tests.gpu import emulator
+from tests.gpu.devices import Emulated
+from tests.gpu.emulator import FORWARD, REVERSED, KernelFault, Pointer
+from tests.support.problems import each, make
 
 HERE = Path(__file__).parent
 NAMES = "half_wait half_shuffle fill fill_shared copy_pack double_up"
@@ -98,9 +98,9 @@ def test_the_ends_of_a_grid_can_run_alone():
 
 
 def under_sanitizers(statement):
-    code = f"from gpu.test_emulator import *; {statement}"
+    code = f"from tests.gpu.test_emulator import *; {statement}"
     environment = emulator.sanitized_environment()
-    environment["PYTHONPATH"] = ":".join([str(HERE.parent), *sys.path])
+    environment["PYTHONPATH"] = ":".join([str(HERE.parents[1]), *sys.path])
     command = [sys.executable, "-c", code]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 

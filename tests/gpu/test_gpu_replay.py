@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import fastnorm
-from calls import CALLS, arguments, assert_same, mapped, replayed, run, targets
 from fastnorm._cpu import replay
-from gpu.devices import Emulated
-from gpu.emulator.arrays import current_device, on_device
-from problems import each
+from tests.gpu.devices import Emulated
+from tests.gpu.emulator.arrays import current_device, on_device
+from tests.support.calls import CALLS, arguments, assert_same, mapped, replayed, run, targets
+from tests.support.problems import each
 
 
 @pytest.fixture(params=["default", "split"])

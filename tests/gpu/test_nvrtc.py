@@ -7,9 +7,9 @@ import pytest
 from fastnorm._codes import Activation, DType, Scaling
 from fastnorm._gpu.plan import ABSENT, Options, Shape, plan_backward, plan_forward, plan_requantize
 from fastnorm._gpu.walk import Tuning
-from gpu.devices import KERNELS
-from gpu.nvrtc import compile_source, compile_variant
-from problems import each
+from tests.gpu.devices import KERNELS
+from tests.gpu.nvrtc import compile_source, compile_variant
+from tests.support.problems import each
 
 pytest.importorskip("cupy")
 

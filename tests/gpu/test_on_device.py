@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from gpu import on_device
+from tests.gpu import on_device
 
 
 def python(code):
@@ -26,7 +26,7 @@ def test_only_finished_and_passed_jobs_count(tmp_path, capsys):
 
 def test_the_shards_hold_each_test_once():
     def collected(command):
-        command = [*command, "--collect-only", "tests/test_identities.py"]
+        command = [*command, "--collect-only", "tests/kernels/test_identities.py"]
         listing = subprocess.run(command, cwd=on_device.ROOT, capture_output=True, text=True)
         return [line for line in listing.stdout.splitlines() if "::" in line]
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import fastnorm
-from bounds import assert_same_bits
-from devices import exact_copy
-from gpu.devices import KERNELS, TUNINGS, Emulated
-from gpu.emulator.arrays import DeviceArray
-from inputs import F16, F32, F64, noise, random_mask
-from problems import LAYOUTS, build, each, make
+from tests.gpu.devices import KERNELS, TUNINGS, Emulated
+from tests.gpu.emulator.arrays import DeviceArray
+from tests.support.bounds import assert_same_bits
+from tests.support.devices import exact_copy
+from tests.support.inputs import F16, F32, F64, noise, random_mask
+from tests.support.problems import LAYOUTS, build, each, make
 
 HELD = {"forward_held", "backward_held", "merge_parameters"}
 SPLIT = set(KERNELS) - {"forward_held", "backward_held", "requantize"}

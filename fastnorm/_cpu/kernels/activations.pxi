@@ -1,7 +1,7 @@
 # Each activation is z * gate(z). The gates are accurate in absolute terms, which is what the
 # bounds need, and exactly 0 or 1 far from zero.
 
-from fastnorm._cpu.call cimport GELU, LEAKY_RELU, RELU, SILU, Activation
+from fastnorm._call cimport GELU, LEAKY_RELU, RELU, SILU, Activation
 from fastnorm._cpu.kernels.simd cimport (
     DOUBLE_PRECISION, at_least, at_most, choose, flags, less, low_bits_as_exponent, magnitude,
     multiply_add, splat, vec,

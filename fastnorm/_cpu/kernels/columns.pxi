@@ -4,10 +4,9 @@
 from libc.stdint cimport uint8_t, uintptr_t
 from libc.string cimport memset
 
-from fastnorm._cpu.call cimport Buffer
+from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, Buffer, Loops
 from fastnorm._cpu.job cimport LINE, TILE_LIMIT, Job, Pair, Piece, Sink, Tile
 from fastnorm._cpu.kernels.simd cimport LANES, load, real, splat, store, vec
-from fastnorm._geometry cimport CHANNEL, GROUP, ROW, RUN, Loops
 
 cdef enum:
     BLOCK_ROWS = 8

@@ -8,7 +8,7 @@ from libc.float cimport FLT_MAX
 from libc.math cimport fabs, sqrt
 from libc.string cimport memset
 
-from fastnorm._cpu.call cimport INSIDE_SQRT, OUTSIDE_SQRT
+from fastnorm._call cimport INSIDE_SQRT, OUTSIDE_SQRT
 from fastnorm._cpu.job cimport CENTRED_SUMS, Flag, Job, Piece, Sink, Tile
 from fastnorm._cpu.kernels.simd cimport DOUBLE_PRECISION, real
 

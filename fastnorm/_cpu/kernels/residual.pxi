@@ -1,6 +1,6 @@
 # The ADD pass. It stands apart from the sums because those may be repeated, and total may be x.
 
-from fastnorm._cpu.call cimport Buffer
+from fastnorm._call cimport Buffer
 from fastnorm._cpu.job cimport Job, Piece
 from fastnorm._cpu.kernels.simd cimport LANES, vec
 

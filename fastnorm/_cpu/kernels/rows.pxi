@@ -3,11 +3,11 @@
 
 from libc.stdint cimport uint8_t, uintptr_t
 
+from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Loops
 from fastnorm._cpu.job cimport (
     LINE, TILE_LIMIT, Job, Pair, Piece, Sink, Tile, has_lane_weights, pass_groups,
 )
 from fastnorm._cpu.kernels.simd cimport LANES, add_lane_sums, load, splat, store, vec
-from fastnorm._geometry cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Loops
 
 cdef enum:
     CUT_STRETCH = 1024  # bytes; below this, ragged ends cost more than whole lines save

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint8_t, uint16_t
 
-from fastnorm._cpu.call cimport BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT16, UINT8, Buffer, item_size
+from fastnorm._call cimport BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT16, UINT8, Buffer, item_size
 from fastnorm._cpu.kernels.simd cimport (
     DOUBLE_PRECISION, LANES, load, load_bfloat16, load_float16, load_float32, load_int16,
     load_quantized, load_uint8, load_uint16, real, store, store_bfloat16, store_float16,

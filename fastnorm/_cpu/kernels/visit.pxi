@@ -3,12 +3,11 @@
 
 from libc.stdint cimport uint8_t, uintptr_t
 
-from fastnorm._cpu.call cimport IDENTITY, LEAKY_RELU, UNSCALED, Activation, Buffer
+from fastnorm._call cimport GROUP, IDENTITY, LEAKY_RELU, ROW, SAMPLE, UNSCALED, Activation, Buffer
 from fastnorm._cpu.job cimport Job, Pair, Piece
 from fastnorm._cpu.kernels.simd cimport (
     LANES, add_lane_sums, first_lanes, flags, load_flags, multiply_add, only, prefetch, splat, vec,
 )
-from fastnorm._geometry cimport GROUP, ROW, SAMPLE
 
 cdef enum:
     CHAIN = 16  # additions in a real before the sum moves on to a higher level

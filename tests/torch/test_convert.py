@@ -1,0 +1,197 @@
+"""`convert` and `revert`."""
+
+import copy
+import io
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize, prune
+
+import fastnorm.torch
+from fastnorm.torch import SyncBatchNorm, convert, revert
+from tests.torch.cases import SHAPE, assert_agree, converted_twin, every_norm, outcome, randomized
+
+X = torch.arange(120.0).square().sin().view(SHAPE).double()
+
+
+class Named(nn.BatchNorm2d):
+    """A subclass that computes as torch's layer does."""
+
+    def __init__(self, label):
+        super().__init__(4, dtype=torch.float64)
+        self.label = label
+
+
+class Doubled(nn.LayerNorm):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+def classes(model):
+    return [type(layer) for layer in model.modules()]
+
+
+def test_every_norm_is_swapped_in_place_and_back():
+    names = [name for name in fastnorm.torch.__all__ if "Norm" in name and hasattr(nn, name)]
+    assert len(names) == 10
+    layers = [getattr(nn, name)(*[2] * (1 + (name == "GroupNorm"))) for name in names]
+    model = nn.ModuleDict({"inner": nn.ModuleList(layers), "shared": layers[0]})
+    before = classes(model)
+    assert convert(convert(model)) is model
+    assert [type(layer) for layer in model.inner] == [getattr(fastnorm.torch, n) for n in names]
+    assert model.shared is model.inner[0]
+    assert revert(revert(model)) is model
+    assert classes(model) == before
+
+
+def test_the_model_may_itself_be_a_norm():
+    assert type(convert(nn.LayerNorm(3))) is fastnorm.torch.LayerNorm
+
+
+@pytest.mark.parametrize("swap", [convert, revert])
+def test_only_a_module_is_accepted(swap):
+    with pytest.raises(TypeError, match="model is a dict"):
+        swap({})
+
+
+def test_an_existing_optimizer_goes_on_working():
+    def train(swaps):
+        torch.manual_seed(0)
+        model = every_norm()
+        tensors = [*model.parameters(), *model.buffers()]
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for swap in swaps:
+            optimizer.zero_grad()
+            (swap(model)(X) - X).square().mean().backward()
+            optimizer.step()
+        assert list(map(id, tensors)) == list(map(id, [*model.parameters(), *model.buffers()]))
+        return model.state_dict()
+
+    assert_agree(train([revert, convert, convert, revert]), train([revert] * 4))
+
+
+def test_hooks_and_flags_survive():
+    model, calls = every_norm(), []
+    model[1].eval().weight.requires_grad_(False)
+    handle = model[1].register_forward_pre_hook(lambda *_: calls.append("before"))
+    model[1].register_forward_hook(lambda *_: calls.append("after"))
+    model[1].register_full_backward_hook(lambda *_: calls.append("backward"))
+    flags = [layer.training for layer in model.modules()]
+
+    convert(model)(X).sum().backward()
+    assert calls == ["before", "after", "backward"]
+    assert [layer.training for layer in model.modules()] == flags
+    assert model[1].weight.grad is None
+    handle.remove()
+    revert(model)(X)
+    assert calls[3:] == ["after"]
+
+
+def test_layers_that_compute_in_their_own_way_are_left_alone():
+    class Shifted(nn.InstanceNorm2d):
+        def _apply_instance_norm(self, input):
+            return super()._apply_instance_norm(input) + 1
+
+    patched, labelled = nn.LayerNorm(5), nn.LayerNorm(5)
+    patched.forward = torch.neg
+    labelled.activation = "relu"
+    model = nn.ModuleList([Doubled(5), Shifted(4), patched, labelled, nn.LazyBatchNorm2d()])
+    before = classes(model)
+    assert classes(convert(model)) == before
+
+
+def test_a_subclass_without_its_own_forward_is_converted_and_keeps_its_class():
+    plain = randomized(Named("first"))
+    fast = converted_twin(plain)
+    assert isinstance(fast, Named)
+    assert isinstance(fast, fastnorm.torch.BatchNorm2d)
+    assert_agree(outcome(fast, X), outcome(plain, X))
+    assert type(fast)("second").label == "second"
+    assert type(revert(fast)) is Named
+
+
+def test_pruned_and_parametrized_layers():
+    def build():
+        torch.manual_seed(0)
+        model = every_norm()
+        # Not a whole channel: the next norm would magnify the rounding in that constant.
+        prune.l1_unstructured(model[9], "weight", 1)
+        for index in (7, 11):
+            parametrize.register_parametrization(model[index], "weight", nn.Softplus())
+        return model
+
+    fast, plain = convert(build()), build()
+    assert isinstance(fast[7], fastnorm.torch.GroupNorm)
+    assert_agree(outcome(fast, X), outcome(plain, X))
+    parametrize.remove_parametrizations(fast[7], "weight")
+    assert type(fast[7]) is fastnorm.torch.GroupNorm
+    parametrize.remove_parametrizations(revert(fast)[11], "weight")
+    assert type(fast[11]) is nn.RMSNorm
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), saved_and_loaded]
+)
+def test_converted_models_pickle_and_copy(duplicate):
+    fused = fastnorm.torch.LayerNorm2d(4, activation="gelu").double()
+    model = convert(nn.Sequential(every_norm(), Named("kept"), fused))
+    model(X)
+    twin = duplicate(model)
+    assert classes(twin) == classes(model)
+    assert twin[1].label == "kept"
+    assert twin[1].weight is not model[1].weight
+    assert_agree(outcome(twin, X), outcome(model, X))
+
+
+def test_revert_keeps_layers_that_torch_lacks():
+    package = fastnorm.torch
+    model = nn.Sequential(package.LayerNorm2d(4), package.GroupNorm(2, 4, activation="silu"))
+    before = classes(model)
+    assert classes(revert(model)) == before
+
+
+def test_convert_sync_batchnorm_changes_only_the_batch_norms():
+    fused = fastnorm.torch.BatchNorm1d(4, activation="relu")
+    model = nn.Sequential(nn.BatchNorm2d(4), fused, Named("kept"), nn.GroupNorm(2, 4))
+    group = object()
+    assert SyncBatchNorm.convert_sync_batchnorm(model, group) is model
+    assert all(isinstance(layer, SyncBatchNorm) for layer in model[:3])
+    assert all(layer.process_group is group for layer in model[:3])
+    assert (model[1].activation, model[2].label) == ("relu", "kept")
+    assert type(model[3]) is nn.GroupNorm
+
+
+def test_a_reverted_model_scripts_and_traces_with_fx():
+    model = revert(convert(every_norm().eval()))
+    assert_agree(torch.fx.symbolic_trace(model)(X), model(X))
+    assert_agree(torch.jit.script(model)(X), model(X))
+
+
+@pytest.mark.parametrize("swap", [revert, convert])
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_export(swap):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnx")
+    fused = fastnorm.torch.LayerNorm2d(4, activation="relu")
+    model = convert(every_norm()[:-2].append(fused).float().eval())
+    torch.onnx.export(
+        swap(model), (X.float(),), file := io.BytesIO(), input_names=["x"], dynamo=False
+    )
+    session = onnxruntime.InferenceSession(file.getvalue(), providers=["CPUExecutionProvider"])
+    (y,) = session.run(None, {"x": X.float().numpy()})
+    torch.testing.assert_close(torch.from_numpy(y), model(X.float()), rtol=1e-4, atol=1e-4)
+
+
+def test_without_torch_the_import_says_what_to_install():
+    script = "import sys; sys.modules['torch'] = None; import fastnorm; import fastnorm.torch"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "fastnorm.torch needs PyTorch" in result.stderr
