@@ -25,6 +25,7 @@ cdef enum Format:
     # One type for every full-size array, with no mask or activation.
     ALL_FLOAT16, ALL_BFLOAT16, ALL_REAL
     MASKED, ACTIVATED  # as ALL_REAL, but for that one thing
+    GAPPED             # as ALL_REAL, for sums that skip NaN
     INTEGER            # integer x and float32 y
     QUANTIZED
     MIXED  # anything, decided for each vector
@@ -46,6 +47,7 @@ cdef struct Job:
     Format format
     Format source_format   # serves CENTRED_SUMS, which sees no other array and no activation
     bint single            # float32 arithmetic, and so float32 weight and bias
+    bint counts            # a mask or NaN leaves values out, so each group counts its own
     bint stream            # the output is too large to keep in cache
     bint tiny_var_matters  # eps does not hide a variance that underflowed
     bint stored_weights    # weight and bias have been left in x's half type
@@ -102,7 +104,7 @@ cdef enum:
 # Where a pass adds its sums.
 cdef struct Sink:
     Pair* groups   # by slot
-    double* count  # by slot; only under a mask
+    double* count  # by slot; only if the job counts
     Pair* weights  # (dbias, dweight) by weight index, or NULL
     void* scratch  # SCRATCH_BYTES, aligned to a LINE
 

@@ -8,8 +8,9 @@ from fastnorm._call cimport (
     item_size,
 )
 from fastnorm._cpu.job cimport (
-    ACTIVATED, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL, INTEGER, LINE, MASKED, MIXED, SCRATCH_BYTES,
-    Format, Job, Kernels, Pair, Pass, Piece, Sink, Tile, has_lane_weights, pass_groups,
+    ACTIVATED, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL, GAPPED, INTEGER, LINE, MASKED, MIXED,
+    SCRATCH_BYTES, Format, Job, Kernels, Pair, Pass, Piece, Sink, Tile, has_lane_weights,
+    pass_groups,
 )
 from fastnorm._cpu.threads cimport Task, available_threads, parallel_for
 
@@ -97,6 +98,10 @@ cdef void choose_format(Job* job) noexcept nogil:
         alike = job.output.dtype == FLOAT32
     job.format = format_for(job, dtype, call.activation != IDENTITY) if alike else MIXED
     job.source_format = format_for(job, job.source.dtype, False)
+    job.call.skips_nan = call.skips_nan and dtype <= FLOAT64
+    job.counts = call.mask != NULL or call.skips_nan
+    if call.skips_nan:
+        job.source_format = GAPPED if job.source_format == ALL_REAL else MIXED
 
 
 cdef void plan_work(

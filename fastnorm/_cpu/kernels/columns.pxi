@@ -195,7 +195,7 @@ cdef inline void finish_column(
 ) noexcept nogil:
     add_into(scratch.first + i, column.sums.first[0])
     add_into(scratch.second + i, column.sums.second[0])
-    if pass_t is not Gradient and flow.masked:
+    if counts(step, flow):
         add_into(scratch.count + i, column.sums.count)
 
 
@@ -268,7 +268,7 @@ cdef inline void walk_blocks(
     cdef const Loops* loops = &job.call.loops
     cdef Scratch* scratch = <Scratch*>sink.scratch
     cdef Flow flow = start_flow(form, job, piece)
-    cdef bint counting = flow.masked and pass_t is not Gradient
+    cdef bint counting = counts(step, &flow)
     cdef Py_ssize_t width = job.tiling.width, groups = loops.size[<int>GROUP]
     cdef Place place = first_place(job, piece, piece.first_row)
     cdef Py_ssize_t stride = groups * width, mask_stride = loops.mask_stride[<int>ROW]

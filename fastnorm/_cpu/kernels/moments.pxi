@@ -5,8 +5,8 @@
 # and the group, still in cache, is summed again. Most data needs one pass.
 
 from libc.float cimport FLT_MAX
-from libc.math cimport fabs, sqrt
-from libc.string cimport memset
+from libc.math cimport NAN, fabs, sqrt
+from libc.string cimport memcpy, memset
 
 from fastnorm._call cimport INSIDE_SQRT, OUTSIDE_SQRT
 from fastnorm._cpu.job cimport CENTRED_SUMS, Flag, Job, Piece, Sink, Tile
@@ -26,7 +26,7 @@ cdef bint attempt(const Job* job, const Piece* piece, Tile* tile, void* scratch)
     """
     cdef Flag* settled = (<Scratch*>scratch).settled
     cdef Py_ssize_t i, groups = piece.groups
-    cdef double count = 0 if job.call.mask else piece.rows * (piece.stop - piece.start)
+    cdef double count = 0 if job.counts else piece.rows * (piece.stop - piece.start)
     cdef Sink sink = Sink(&tile.sums[0], &tile.count[0], NULL, scratch)
     for i in range(groups):
         tile.count[i] = tile.count[i] if settled[i] else count
@@ -36,10 +36,10 @@ cdef bint attempt(const Job* job, const Piece* piece, Tile* tile, void* scratch)
 
     cdef double centred = job.call.centred, share, offset, var, mean, better
     cdef double even_share = 1 / max(count, 1.0)
-    cdef bint masked = job.call.mask != NULL
+    cdef bint counted = job.counts
     cdef Flag moves, moved = 0, skips = has_long_stretches(job)
     for i in range(groups):
-        share = 1 / max(tile.count[i], 1.0) if masked else even_share
+        share = 1 / max(tile.count[i], 1.0) if counted else even_share
         offset = tile.sums[i].first * share if centred else 0
         var = tile.sums[i].second * share - offset * offset
         mean = tile.pivot[i] + offset
@@ -89,11 +89,16 @@ cdef bint measure(const Job* job, const Piece* piece, Tile* tile, void* scratch)
 
 cdef void invert(const Job* job, Tile* tile, Py_ssize_t groups) noexcept nogil:
     cdef double inside = job.call.eps if job.call.scaling == INSIDE_SQRT else 0
-    cdef double outside = job.call.eps - inside, divisor
+    cdef double outside = job.call.eps - inside, ddof = job.call.ddof, divisor, count
     cdef Py_ssize_t i
+    memcpy(tile.rstd, tile.var, groups * sizeof(double))
+    if ddof:
+        for i in range(groups):
+            count = tile.count[i]
+            tile.rstd[i] = tile.var[i] * (count / (count - ddof)) if count > ddof else NAN
     if job.call.scaling == INSIDE_SQRT or job.call.scaling == OUTSIDE_SQRT:
         for i in range(groups):
-            divisor = sqrt(tile.var[i] + inside) + outside
+            divisor = sqrt(tile.rstd[i] + inside) + outside
             tile.rstd[i] = 0 if (divisor == 0) | (tile.count[i] == 0) else 1 / divisor
     else:
         for i in range(groups):

@@ -106,7 +106,7 @@ cdef inline void visit_stretch(
 
     if pass_t is CentredSums or pass_t is GradientSums:
         add_totals(sink.groups + slot + group, &sums, ways)
-        if flow.masked:
+        if counts(step, flow):
             add_count(sink.count + slot + group, &sums)
     elif pass_t is Gradient and sink.weights and not lane_weights:
         add_totals(sink.weights + s.weight_at, &sums, ways)

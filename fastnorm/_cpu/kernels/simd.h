@@ -83,6 +83,9 @@ PRIMITIVE flags first_lanes(int n) { return (flags)((1u << n) - 1); }
 PRIMITIVE flags less(vec a, vec b) {
     return BY_PRECISION(_mm512_cmp_ps_mask, _mm512_cmp_pd_mask)(a, b, _CMP_LT_OQ);
 }
+PRIMITIVE flags numbers_among(flags where, vec v) {
+    return BY_PRECISION(_mm512_mask_cmp_ps_mask, _mm512_mask_cmp_pd_mask)(where, v, v, _CMP_ORD_Q);
+}
 PRIMITIVE vec only(flags where, vec v) { return X86(maskz_mov)(where, v); }
 PRIMITIVE vec choose(flags where, vec yes, vec no) { return X86(mask_blend)(where, no, yes); }
 #else
@@ -93,6 +96,7 @@ PRIMITIVE flags first_lanes(int n) {
     return (flags)(index < (real_bits)n);
 }
 PRIMITIVE flags less(vec a, vec b) { return (flags)(a < b); }
+PRIMITIVE flags numbers_among(flags where, vec v) { return where & (flags)(v == v); }
 PRIMITIVE vec only(flags where, vec v) { return (vec)(where & (vec_bits)v); }
 PRIMITIVE vec choose(flags where, vec yes, vec no) {
     return (vec)((where & (vec_bits)yes) | (~where & (vec_bits)no));

@@ -21,6 +21,7 @@ cdef extern from "simd_convert.h" nogil:
 
     flags first_lanes(int n)
     flags less(vec a, vec b)
+    flags numbers_among(flags where, vec v)
     vec only(flags where, vec v)
     vec choose(flags where, vec yes, vec no)
 

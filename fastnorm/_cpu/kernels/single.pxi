@@ -1,8 +1,8 @@
 """The kernels in float32 arithmetic, for float32 and everything narrower."""
 
 from fastnorm._cpu.job cimport (
-    ACTIVATED, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL, APPLY, CENTRED_SUMS, INTEGER, MASKED, QUANTIZED,
-    Format, Job, Pass, Piece, Sink, Tile,
+    ACTIVATED, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL, APPLY, CENTRED_SUMS, GAPPED, INTEGER, MASKED,
+    QUANTIZED, Format, Job, Pass, Piece, Sink, Tile,
 )
 
 include "tags.pxi"
@@ -13,6 +13,7 @@ ctypedef fused format_t:
     Real
     Masked
     Activated
+    Gapped
     Integer
     Quantized
     Mixed
@@ -34,6 +35,8 @@ cdef void run(
         run_as(<Masked*>NULL, step, job, piece, tile, sink)
     elif form == ACTIVATED:
         run_as(<Activated*>NULL, step, job, piece, tile, sink)
+    elif form == GAPPED:
+        walk(<Gapped*>NULL, <CentredSums*>NULL, job, piece, tile, sink)
     elif form == INTEGER and step == CENTRED_SUMS:
         walk(<Integer*>NULL, <CentredSums*>NULL, job, piece, tile, sink)
     elif form == INTEGER and step == APPLY:

@@ -21,6 +21,10 @@ cdef struct Activated:
     char unused
 
 
+cdef struct Gapped:
+    char unused
+
+
 cdef struct Integer:
     char unused
 

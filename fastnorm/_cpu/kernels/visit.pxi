@@ -6,7 +6,8 @@ from libc.stdint cimport uint8_t, uintptr_t
 from fastnorm._call cimport GROUP, IDENTITY, LEAKY_RELU, ROW, SAMPLE, UNSCALED, Activation, Buffer
 from fastnorm._cpu.job cimport Job, Pair, Piece
 from fastnorm._cpu.kernels.simd cimport (
-    LANES, add_lane_sums, first_lanes, flags, load_flags, multiply_add, only, prefetch, splat, vec,
+    LANES, add_lane_sums, first_lanes, flags, load_flags, multiply_add, numbers_among, only,
+    prefetch, splat, vec,
 )
 
 cdef enum:
@@ -16,7 +17,7 @@ cdef enum:
 # A local copy of the job, which the compiler can hold in registers across stores.
 cdef struct Flow:
     Buffer x, output, dy, dtotal, weight, bias
-    bint masked
+    bint masked, skips_nan
     Activation activation
     vec negative_slope
     bint stream
@@ -54,6 +55,7 @@ cdef inline Flow start_flow(format_t* form, const Job* job, const Piece* piece) 
     flow.weight = job.call.weight
     flow.bias = job.call.bias
     flow.masked = is_masked(form, job)
+    flow.skips_nan = format_t is Gapped or (format_t is Mixed and job.call.skips_nan)
     flow.activation = job.call.activation
     flow.negative_slope = splat(job.call.negative_slope if flow.activation == LEAKY_RELU else 0)
     flow.stream = False
@@ -63,6 +65,12 @@ cdef inline Flow start_flow(format_t* form, const Job* job, const Piece* piece) 
     flow.next_first = <uintptr_t>job.call.x.data + piece.ahead * flow.first_size
     flow.next_second = <uintptr_t>second.data + piece.ahead * flow.second_size if second.data else 0
     return flow
+
+
+cdef inline bint counts(pass_t* step, const Flow* flow) noexcept nogil:
+    if pass_t is CentredSums:
+        return flow.masked or flow.skips_nan
+    return pass_t is GradientSums and flow.masked
 
 
 cdef inline void clear(Sums* sums) noexcept nogil:
@@ -129,12 +137,11 @@ cdef inline void visit(
     cdef flags valid = load_flags(mask, n) if masked else first_lanes(n)
     cdef vec d, h, g, result
 
-    if masked and (pass_t is CentredSums or pass_t is GradientSums):
-        sums.count = sums.count + only(valid, splat(1))
-
     if pass_t is CentredSums:
         d = read_number(form, flow.x, at, n) - c.head
-        if partial:
+        if flow.skips_nan:
+            valid = numbers_among(valid, d)
+        if partial or flow.skips_nan:
             d = only(valid, d)
         accumulate(sums, ways, d, d)
 
@@ -175,3 +182,6 @@ cdef inline void visit(
                 if format_t is not Masked and flow.dtotal.data:
                     result = result + read(form, flow.dtotal, at, n)
                 write(form, flow.output, at, result, n, flow.stream)
+
+    if counts(step, flow):
+        sums.count = sums.count + only(valid, splat(1))
