@@ -9,12 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import fastnorm
+from bench.libraries import onednn
 from bench.machine import OtherLoad
 from bench.options import PEERS, Options
 from bench.threads import set_threads
 
 SUITES = {
     "rows": "thirty shapes from real models, forward and backward (the default)",
+    "cached": "twenty layers that fit the cache, and half types against float32",
+    "crowded": "a process on each core, with default threads and with one each",
+    "placement": "the output at several offsets from the input; columns in different units",
     "sweep": "a hundred seeded random cases, to find cliffs",
     "scaling": "two threads over one, ten times the input, and peak memory",
     "fusions": "masks, activations, residuals, integer input and the int8 batch norm",
@@ -30,6 +34,7 @@ UNTIMED = ("accuracy", "charts")
 
 def main(arguments: list[str] | None = None) -> None:
     suites, options = parse(arguments)
+    options = _find_onednn(options)
     for suite in suites:
         set_threads(options.threads)
         load = OtherLoad()
@@ -84,6 +89,17 @@ def parse(arguments: list[str] | None) -> tuple[list[str], Options]:
         if suite not in SUITES:
             parser.error(f"no suite is named {suite!r}; choose from {', '.join(SUITES)}")
     return suites, Options(**chosen | {"filters": tuple(chosen["filters"])})
+
+
+def _find_onednn(options: Options) -> Options:
+    """It is the one peer that pip does not install, so a run goes on without it."""
+    if "onednn" in options.peers:
+        try:
+            print(f"oneDNN {onednn.version()} takes part.", file=sys.stderr)
+        except OSError as error:
+            print(f"oneDNN is left out: {error}", file=sys.stderr)
+            return replace(options, peers=tuple(p for p in options.peers if p != "onednn"))
+    return options
 
 
 def _peers(text: str) -> tuple[str, ...]:

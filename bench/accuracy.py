@@ -56,7 +56,9 @@ def _errors(case: Case, options: Options) -> list[Row]:
     inputs = Inputs(case)
     noise = inputs.noise(inputs.dtype, seed=0)
     forms = {"fastnorm": ours.forward(inputs)} | {
-        peer: next(peer_forms(peer, inputs)) for peer in PEERS if peer in options.peers
+        peer: form
+        for peer in PEERS
+        if peer in options.peers and (form := next(peer_forms(peer, inputs), None))
     }
     rows = []
     for mean in MEANS:

@@ -14,7 +14,8 @@ class Case:
 
     `op` is layer or rms (over the last axis), group, instance, batch (training), inference (batch
     norm with running statistics) or mvn (each channel of each sample, without parameters). `shape`
-    has the channels on axis 1 whatever the order in memory.
+    has the channels on axis 1 whatever the order in memory. The mean of each row or channel is
+    drawn from the range `means`, in standard deviations.
     """
 
     op: str
@@ -26,6 +27,7 @@ class Case:
     masked: bool = False
     per_sample: bool = False
     residual: bool = False
+    means: tuple[float, float] = (-1, 1)
 
     @property
     def name(self) -> str:

@@ -20,6 +20,7 @@ STYLES = {
     "compile": {"label": PEER_NAMES["compile"], "color": "#E69F00", "marker": "D"},
     "ort": {"label": PEER_NAMES["ort"], "color": "#009E73", "marker": "^"},
     "openvino": {"label": PEER_NAMES["openvino"], "color": "#CC79A7", "marker": "v"},
+    "onednn": {"label": PEER_NAMES["onednn"], "color": "#000000", "marker": "x"},
 }
 GRID = "#E4E4E4"
 LEGEND = {"loc": "outside lower center", "ncols": len(STYLES), "frameon": False}

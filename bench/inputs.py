@@ -31,7 +31,7 @@ class Inputs:
         self.x = self.noise(self.dtype, seed=0)
         if not case.is_integer:
             kept = case.shape[:-1] if case.over_rows else case.shape[:2]
-            self.x += self._uniform(-1, 1, kept + (1,) * (len(case.shape) - len(kept)))
+            self.x += self._uniform(*case.means, kept + (1,) * (len(case.shape) - len(kept)))
         # The buffer of every contender that reuses its output.
         self.out = self.empty(self.y_dtype)
         self.residual = self.noise(self.dtype, seed=1) if case.residual else None

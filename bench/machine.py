@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 LIBRARIES = ("fastnorm", "numpy", "torch", "onnxruntime", "openvino", "scipy", "cupy")
-SETTINGS = ("OMP_", "GOMP_", "KMP_", "MALLOC_", "FASTNORM_")
+SETTINGS = ("OMP_", "GOMP_", "KMP_", "MALLOC_", "FASTNORM_", "ONEDNN_", "ATEN_")
 
 
 def describe_machine() -> dict[str, Any]:

@@ -10,6 +10,7 @@ PEER_NAMES = {
     "compile": "torch.compile",
     "ort": "ONNX Runtime",
     "openvino": "OpenVINO",
+    "onednn": "oneDNN",
     "numpy": "NumPy",
     "scipy": "SciPy",
 }

@@ -9,7 +9,7 @@ import torch
 
 from bench.case import Case
 from bench.inputs import Inputs
-from bench.libraries import Form, ours, peer_forms, torch_eager
+from bench.libraries import WITH_BACKWARD, Form, ours, peer_forms
 from bench.machine import OtherLoad
 from bench.options import Options
 from bench.reference import Reference
@@ -29,13 +29,13 @@ def race(
     peers: Sequence[str],
     *,
     into: bool = True,
-    backward_peer: bool = True,
+    backward_peers: bool = True,
     plain: Case | None = None,
 ) -> Row:
     """Return seconds per call under each contender's name, with the ratios between them.
 
     Those of `peers` that `options` allows take part. `into` adds fastnorm with `out=`, and
-    `backward_peer` adds PyTorch eager's forward plus backward. `plain` is a simpler case for
+    `backward_peers` adds the peers' forward plus backward. `plain` is a simpler case for
     fastnorm to run on the same input.
     """
     load = OtherLoad()
@@ -59,9 +59,10 @@ def race(
         seconds = field.run(options.rounds, pause=bool(peers))
     if backward:
         field.enter_ours("fastnorm_step", ours.forward_backward(inputs), reference.dx_error)
-        if backward_peer and "eager" in peers:
-            forms = torch_eager.forward_backward_forms(inputs)
-            field.enter_peer("eager_step", forms, reference.dx_error)
+        for peer in peers:
+            if backward_peers and peer in WITH_BACKWARD:
+                forms = peer_forms(peer, inputs, backward=True)
+                field.enter_peer(f"{peer}_step", forms, reference.dx_error)
         seconds |= field.run(options.rounds, pause=bool(peers))
 
     return to_row(inputs, seconds, peers) | {
@@ -73,6 +74,7 @@ def race(
 
 def to_row(inputs: Inputs, seconds: dict[str, float], peers: Sequence[str]) -> Row:
     best = min((peer for peer in peers if peer in seconds), key=seconds.get, default=None)
+    steps = [seconds[f"{peer}_step"] for peer in peers if f"{peer}_step" in seconds]
     return {
         "name": inputs.case.name,
         "bytes": inputs.x.nbytes,
@@ -81,7 +83,7 @@ def to_row(inputs: Inputs, seconds: dict[str, float], peers: Sequence[str]) -> R
         **{f"{peer}_lead": ratio(seconds.get(peer), seconds["fastnorm"]) for peer in peers},
         "best_peer": best,
         "lead": ratio(seconds.get(best), seconds["fastnorm"]),
-        "step_lead": ratio(seconds.get("eager_step"), seconds.get("fastnorm_step")),
+        "step_lead": ratio(min(steps, default=None), seconds.get("fastnorm_step")),
         "over_plain": ratio(seconds["fastnorm"], seconds.get("plain")),
     }
 

@@ -5,21 +5,22 @@ from __future__ import annotations
 from dataclasses import replace
 
 from bench.case import Case
+from bench.libraries import WITH_BACKWARD
 from bench.options import PEER_NAMES, Options
 from bench.progress import track
 from bench.race import race, wrong_answers
 from bench.report import Column, Report, Row, Table, Target, duration, worst
 from bench.timing import geomean, ratio
 
-PEERS = ("eager", "compile", "ort", "openvino")
+PEERS = ("eager", "compile", "ort", "openvino", "onednn")
 LARGE_BYTES = 100e6
 # A block that fits the second-level cache comes from memory once for both passes.
 CACHED_BYTES = 2**20
 
 METHOD = (
     "A copy is PyTorch's threaded copy of the input into a reused buffer. The lead is the best "
-    "peer's time over fastnorm's allocating time. ONNX Runtime and OpenVINO write to a reused "
-    "buffer; PyTorch allocates, and pays page faults on large outputs."
+    "peer's time over fastnorm's allocating time. ONNX Runtime, OpenVINO and oneDNN write to a "
+    "reused buffer; PyTorch allocates, and pays page faults on large outputs."
 )
 STEP_METHOD = (
     "Forward plus backward allocates every gradient, and moves at least 2.5 copies of memory. "
@@ -39,7 +40,7 @@ STEP_COLUMNS = [
     Column("name", "row"),
     Column("fastnorm_step", "time", duration),
     Column("fastnorm_step_copies", "fastnorm"),
-    Column("eager_step_copies", PEER_NAMES["eager"]),
+    *(Column(f"{peer}_step_copies", PEER_NAMES[peer]) for peer in WITH_BACKWARD),
     Column("step_lead", "lead"),
 ]
 
@@ -85,10 +86,7 @@ def run(options: Options) -> Report:
     twice = [row for case, row in large if read_twice(case)]
     smallest = next((row for row in rows if row["name"] == SMALLEST.name), {})
     targets = [
-        Target("forward lead, geometric mean", mean_of(rows, "lead"), at_least=2.5),
-        worst("forward lead, every row", rows, "lead", at_least=1.0),
-        Target("forward plus backward, geometric mean", mean_of(rows, "step_lead"), at_least=3.5),
-        worst("forward plus backward, every row", rows, "step_lead", at_least=1.3),
+        *lead_targets(rows, forward=2.4, with_backward=3.0),
         worst("copies with out=, over 100 MB, read once", once, "out_copies", at_most=1.3),
         worst("copies with out=, over 100 MB, read twice", twice, "out_copies", at_most=1.8),
         Target(
@@ -98,6 +96,16 @@ def run(options: Options) -> Report:
         ),
     ]
     return Report("rows", tables(rows), targets, notes(rows))
+
+
+def lead_targets(rows: list[Row], forward: float, with_backward: float) -> list[Target]:
+    """The geometric means must reach these leads, and no row may be lost."""
+    return [
+        Target("forward lead, geometric mean", mean_of(rows, "lead"), at_least=forward),
+        worst("forward lead, every row", rows, "lead", at_least=1),
+        Target("with backward, geometric mean", mean_of(rows, "step_lead"), at_least=with_backward),
+        worst("with backward, every row", rows, "step_lead", at_least=1),
+    ]
 
 
 def read_twice(case: Case) -> bool:

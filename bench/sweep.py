@@ -1,7 +1,7 @@
 """A hundred seeded random cases, where a path tuned for round sizes would fall off a cliff.
 
 Every operator, type and layout appears. Sizes are odd or prime more often than not. Batches of one,
-one group, 1 to 40 channels, tiny planes, and rows of 8 to a million values all occur.
+one group, 1 to 40 channels, tiny planes, and rows of 2 to a million values all occur.
 """
 
 from __future__ import annotations
@@ -22,18 +22,18 @@ OPS = ("layer", "group", "batch", "instance", "rms", "mvn", "layer", "group", "b
 DTYPES = {"float32": 11, "bfloat16": 4, "float16": 3, "float64": 2}
 WIDE_CHANNELS = (48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640)
 FEWEST_VALUES, MOST_VALUES = 2_000, 6_000_000
-SHORTEST_ROW, LONGEST_ROW = 8, 1_000_003
+SHORTEST_ROW, LONGEST_ROW = 2, 1_000_003
 
 
 def run(options: Options) -> Report:
     cases = [case for case in draw_cases() if options.selects(case.name)]
     rows = [
-        race(case, options, PEERS, into=False, backward_peer=False)
+        race(case, options, PEERS, into=False, backward_peers=False)
         for case in track("sweep", cases, lambda case: case.name)
     ]
     rows.sort(key=lambda row: row["lead"] or 1 / row["fastnorm_copies"])
     targets = [
-        Target("forward lead, geometric mean", mean_of(rows, "lead"), at_least=2.0),
+        Target("forward lead, geometric mean", mean_of(rows, "lead"), at_least=2.2),
         worst("forward lead, every case", rows, "lead", at_least=0.95),
     ]
     return Report("sweep", tables(rows), targets, [*notes(rows), "The worst case comes first."])

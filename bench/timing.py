@@ -2,9 +2,9 @@
 
 Contenders take turns, and each round starts one place further along. A turn waits until the last
 contender's threads have stopped spinning, warms up, and then takes samples. A sample is a batch of
-calls long enough that reading the clock does not count. A contender's time is the median, over the
-rounds, of each turn's median. Calls run back to back on the same input, so whatever fits the cache
-is timed in the cache, for every contender alike.
+calls long enough that reading the clock does not count. Noise only adds time, so a contender's time
+is the lower quartile, over the rounds, of each turn's median. Calls run back to back on the same
+input, so whatever fits the cache is timed in the cache, for every contender alike.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def measure(
             if pause:
                 wait_until_idle()
             turns[name].append(_take_turn(contenders[name], sync))
-    return {name: statistics.median(seconds) for name, seconds in turns.items()}
+    return {name: sorted(seconds)[rounds // 4] for name, seconds in turns.items()}
 
 
 def wait_until_idle() -> None:

@@ -2,7 +2,8 @@
 
 A module here has `forms(inputs)`, which yields nothing where the library lacks the operator or the
 type. The first form is the library's own operator for that norm. Where others can be faster, they
-follow, and the benchmark keeps the fastest that is right.
+follow, and the benchmark keeps the fastest that is right. Those in `WITH_BACKWARD` also have
+`forward_backward_forms(inputs)`.
 """
 
 from __future__ import annotations
@@ -21,9 +22,11 @@ MODULES = {
     "compile": "torch_compile",
     "ort": "ort",
     "openvino": "ov",
+    "onednn": "onednn",
     "numpy": "numpy_zscore",
     "scipy": "scipy_zscore",
 }
+WITH_BACKWARD = ("eager", "onednn")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Form:
         return to_torch(returned[0] if isinstance(returned, tuple) else returned)
 
 
-def peer_forms(peer: str, inputs: Inputs) -> Iterator[Form]:
+def peer_forms(peer: str, inputs: Inputs, *, backward: bool = False) -> Iterator[Form]:
     """The peer's forms. A peer that is not asked for is never imported."""
-    return importlib.import_module(f"{__name__}.{MODULES[peer]}").forms(inputs)
+    module = importlib.import_module(f"{__name__}.{MODULES[peer]}")
+    return module.forward_backward_forms(inputs) if backward else module.forms(inputs)

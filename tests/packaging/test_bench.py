@@ -1,5 +1,6 @@
 """The benchmarks run, and refuse a wrong result. Nothing here depends on how long a call takes."""
 
+import ctypes
 import json
 
 import pytest
@@ -11,7 +12,7 @@ from bench import sweep
 from bench.__main__ import main
 from bench.case import Case
 from bench.inputs import Inputs
-from bench.libraries import Form, ours
+from bench.libraries import Form, onednn, ours
 from bench.race import checked
 from bench.reference import Reference
 from bench.report import worst
@@ -35,6 +36,31 @@ def test_a_run_prints_a_table_and_records_the_machine(tmp_path, capsys):
     unmeasured = [target["name"] for target in record["targets"] if target["value"] is None]
     assert len(unmeasured) == 2
     assert all("100 MB" in name for name in unmeasured)
+
+
+@pytest.mark.parametrize(
+    ("suite", "row", "figures"),
+    [
+        ("cached", "layer 197x768 float32", {"fastnorm_step", "bfloat16_ratio"}),
+        ("placement", "batch 256x512", {"spread"}),
+        ("placement", "batch 2000x64", {"forward", "step"}),
+    ],
+)
+def test_a_suite_checks_and_times_its_rows(suite, row, figures, tmp_path):
+    main([suite, "-k", row, "--peers=none", "--rounds=1", f"--results={tmp_path}"])
+
+    tables = json.loads((tmp_path / "filtered" / f"{suite}.json").read_text())["tables"]
+    measured = {key for table in tables for row in table["rows"] for key in row if row[key]}
+    assert figures <= measured
+
+
+def test_a_run_goes_on_without_onednn(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(onednn, "library", lambda: ctypes.CDLL(str(tmp_path / "absent.so")))
+    main(["rows", "-k", "rms 1x4096", "--peers=onednn", "--rounds=1", f"--results={tmp_path}"])
+
+    printed = capsys.readouterr()
+    assert "oneDNN is left out" in printed.err
+    assert "| rms 1x4096 float32 |" in printed.out
 
 
 def test_a_wrong_or_stale_result_is_never_timed():
