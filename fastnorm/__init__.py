@@ -11,15 +11,16 @@ from fastnorm._ops.batch import batch_norm, batch_norm_backward, batch_norm_grad
 from fastnorm._ops.fold import fold_batch_norm
 from fastnorm._ops.group import group_norm, group_norm_backward
 from fastnorm._ops.instance import instance_norm, instance_norm_backward
-from fastnorm._ops.layer import (
-    add_layer_norm,
-    add_layer_norm_backward,
-    layer_norm,
-    layer_norm_backward,
-)
+from fastnorm._ops.layer import layer_norm, layer_norm_backward
 from fastnorm._ops.moments import group_moments, merge_moments, moments
 from fastnorm._ops.mvn import mvn, mvn_backward
-from fastnorm._ops.rms import add_rms_norm, add_rms_norm_backward, rms_norm, rms_norm_backward
+from fastnorm._ops.residual import (
+    add_layer_norm,
+    add_layer_norm_backward,
+    add_rms_norm,
+    add_rms_norm_backward,
+)
+from fastnorm._ops.rms import rms_norm, rms_norm_backward
 from fastnorm._results import Grads, GradSums, Moments, Stats
 from fastnorm._version import __version__
 

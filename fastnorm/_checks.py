@@ -1,4 +1,4 @@
-"""Checks of the arguments that are not arrays. Each returns its argument in one plain form."""
+"""Reads the arguments that are not arrays. Each function returns its argument in one plain form."""
 
 from __future__ import annotations
 
@@ -11,13 +11,7 @@ from typing import Any, TypeVar
 
 import numpy
 
-from fastnorm._codes import Activation
-
 T = TypeVar("T")
-
-ACTIVATIONS: dict[str | None, Activation] = {
-    None if code == Activation.NONE else code.name.lower(): code for code in Activation
-}
 
 
 def is_sequence(value: object) -> bool:
@@ -25,7 +19,7 @@ def is_sequence(value: object) -> bool:
 
 
 def flag(value: object, name: str) -> bool:
-    if isinstance(value, numbers.Integral | numpy.bool_) and value in (0, 1):
+    if isinstance(value, int | numbers.Integral | numpy.bool_) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} is {value!r}, but must be True or False")
 
@@ -39,26 +33,32 @@ def integer(value: Any, name: str) -> int:
     raise TypeError(f"{name} is {value!r}, but must be an integer")
 
 
-def count(value: object, name: str) -> int:
-    if not 0 <= (plain := integer(value, name)) <= sys.maxsize:
-        raise ValueError(f"{name} is {plain}, but must not be negative, and must fit in 64 bits")
-    return plain
+def real(value: Any, name: str) -> float:
+    is_scalar_array = getattr(value, "shape", None) == () and hasattr(value, "item")
+    plain = value.item() if is_scalar_array else value
+    if not isinstance(plain, numbers.Real) or isinstance(plain, bool):
+        raise TypeError(f"{name} is {value!r}, but must be a real number")
+    try:
+        return float(plain)
+    except OverflowError:
+        return math.inf
 
 
 def number(value: Any, name: str, low: float = -math.inf, high: float = math.inf) -> float:
     """A finite real number within the limits."""
-    is_scalar_array = getattr(value, "shape", None) == () and hasattr(value, "item")
-    plain = value.item() if is_scalar_array else value
-    is_real = isinstance(plain, numbers.Real) and not isinstance(plain, bool)
-    if not is_real:
-        raise TypeError(f"{name} is {value!r}, but must be a real number")
-    # Compared before it is converted, since an integer may be too large for that.
-    if not max(low, -sys.float_info.max) <= plain <= min(high, sys.float_info.max):
+    plain = value if type(value) is float else real(value, name)
+    if not (math.isfinite(plain) and low <= plain <= high):
         limits = f"from {low:g} to {high:g}" if high < math.inf else f"finite and at least {low:g}"
         raise ValueError(
             f"{name} is {value!r}, but must be {limits if low > -math.inf else 'finite'}"
         )
-    return float(plain)
+    return plain
+
+
+def count(value: Any, name: str) -> int:
+    if not (0 <= real(value, name) < math.inf and value == int(value) <= sys.maxsize):
+        raise ValueError(f"{name} is {value}, but must be a whole number, from 0 to 2**63 - 1")
+    return int(value)
 
 
 def choice(value: Any, name: str, choices: Mapping[Any, T]) -> T:
@@ -76,30 +76,9 @@ def axis(value: object, name: str, rank: int) -> int:
     return index % rank
 
 
-def axes(value: object, name: str, rank: int) -> tuple[int, ...]:
-    """Ascending. None means all."""
-    if value is None:
-        return tuple(range(rank))
-    given: Any = value if is_sequence(value) else [value]
-    indices = sorted(axis(each, name, rank) for each in given)
-    if len(set(indices)) < len(indices):
-        raise ValueError(f"{name} is {value!r}, but must not name an axis twice")
-    return tuple(indices)
-
-
-def groups(value: object, name: str, channels: int) -> int:
-    plain = integer(value, name)
-    if not 0 < plain <= sys.maxsize or channels % plain:
-        raise ValueError(
-            f"{name} is {plain}, but must be a positive divisor of {channels} channels"
-        )
-    return plain
-
-
-def needs(value: Any) -> tuple[bool, bool, bool]:
+def needs(value: Any) -> tuple[Any, ...]:
     wanted = tuple(value) if is_sequence(value) else ()
     if len(wanted) != 3:
         error = ValueError if is_sequence(value) else TypeError
         raise error(f"needs is {value!r}, but must be three flags: for dx, dweight and dbias")
-    dx, dweight, dbias = (flag(each, "an entry of needs") for each in wanted)
-    return dx, dweight, dbias
+    return wanted

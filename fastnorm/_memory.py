@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from fastnorm import _checks
-from fastnorm._cpu import outputs
+from fastnorm._arrays import outputs
 
 
 def get_output_cache_limit() -> int:

@@ -1,4 +1,4 @@
-"""The values that functions return beside arrays, and take back."""
+"""The values that functions return beside arrays, and take back. Pickles name this module."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fastnorm._arrays import Shape, as_array
-from fastnorm._task import Task
-
-# What a backward call must repeat, as (name, value) pairs.
-Origin = tuple[tuple[str, Any], ...]
+from fastnorm._arrays import Arithmetic, Shape
 
 
 class Grads(NamedTuple):
-    """The result of a backward pass. None where the parameter was None, or `needs` declined."""
+    """The result of a backward pass, as a named tuple.
+
+    Attributes
+    ----------
+    dx, dweight, dbias : array or None
+        Each has the type of its input. It is None where the parameter was None, or where `needs`
+        declined it.
+    """
 
     dx: Any
     dweight: Any
@@ -23,21 +26,38 @@ class Grads(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Stats:
-    """What a forward pass normalized with: `h = (x - mean) * rstd`. Backward needs it.
+    """What a forward pass normalized with: ``h = (x - mean) * rstd``. Backward needs it.
 
-    `mean` is None for RMS norm. `frozen` says that the statistics did not come from `x`, so that
-    backward treats them as constants.
+    One from a forward call remembers the operator, the options and which arrays were given, and a
+    backward call that differs raises ValueError. One that you build skips that check.
+
+    Attributes
+    ----------
+    mean : array or None
+        float64 from a forward call, and None for RMS norm. Backward takes any float type.
+    rstd : array
+        The reciprocal of the divisor, likewise.
+    frozen : bool
+        The statistics did not come from `x`, so backward treats them as constants.
     """
 
     mean: Any
     rstd: Any
     frozen: bool = False
-    _origin: Origin | None = field(default=None, init=False, repr=False)
+    _origin: tuple[tuple[str, Any], ...] | None = field(default=None, init=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Moments:
-    """The count (int64), mean and biased variance (float64) of each statistic's values."""
+    """The moments of each statistic's values. All three are 0 where nothing was counted.
+
+    Attributes
+    ----------
+    count : array of int64
+        In one that you build, a single whole number may stand for every count.
+    mean, var : array of float64
+        The variance is biased.
+    """
 
     count: Any
     mean: Any
@@ -46,7 +66,15 @@ class Moments:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class GradSums:
-    """Each channel's count, and its sums of `dy` and `dy * h`. Add them up with `+` or `sum()`."""
+    """A shard's share of batch norm's backward pass. Add them up with ``+`` or ``sum()``.
+
+    Attributes
+    ----------
+    count : array of int64
+        Each channel's valid values, as in `Moments`.
+    dy, dy_xhat : array of float64
+        Each channel's sums of ``dy`` and of ``dy * (x - mean) * rstd``.
+    """
 
     count: Any
     dy: Any
@@ -57,16 +85,13 @@ class GradSums:
             return self
         if not isinstance(other, GradSums):
             return NotImplemented
-        first = as_array(self.dy, "dy")
-        task = Task(first)
+        op = Arithmetic(self.dy, "dy")
 
         def add(name: str, read: Callable[[Any, str, Shape], Any]) -> Any:
-            left = read(getattr(self, name), f"the left operand's {name}", first.shape)
-            return left + read(getattr(other, name), f"the right operand's {name}", first.shape)
+            left = read(getattr(self, name), f"the left operand's {name}", op.x.shape)
+            return left + read(getattr(other, name), f"the right operand's {name}", op.x.shape)
 
-        with task.arithmetic():
-            return GradSums(
-                add("count", task.counts), add("dy", task.small), add("dy_xhat", task.small)
-            )
+        with op.active():
+            return GradSums(add("count", op.counts), add("dy", op.small), add("dy_xhat", op.small))
 
     __radd__ = __add__

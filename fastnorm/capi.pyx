@@ -2,7 +2,7 @@
 
 include "_capi/status.pxi"
 include "_capi/options.pxi"
-include "_capi/request.pxi"
+include "_capi/arguments.pxi"
 include "_capi/run.pxi"
 
 
@@ -21,9 +21,9 @@ cdef int batch_norm(
     begin(&request, rank, shape, options, BATCH_OPTIONS)
     over_batch(&request, channel_axis)
     take_input(&request, x, dtype)
-    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype)
+    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype, options)
     take_running(&request, running_mean, running_var, running_dtype, training, momentum, unbiased)
-    return run_forward(&request, eps, y, mean, rstd)
+    return run_forward(&request, eps, y, mean, rstd, options)
 
 
 cdef int batch_norm_backward(
@@ -36,9 +36,9 @@ cdef int batch_norm_backward(
     begin(&request, rank, shape, options, BATCH_OPTIONS)
     over_batch(&request, channel_axis)
     take_gradient(&request, dy, dtype, NULL, x, dtype)
-    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype)
+    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype, options)
     request.call.frozen = frozen != 0
-    return run_backward(&request, mean, rstd, dx)
+    return run_backward(&request, mean, rstd, dx, options)
 
 
 cdef int instance_norm(
@@ -50,8 +50,8 @@ cdef int instance_norm(
     begin(&request, rank, shape, options, GROUP_OPTIONS)
     over_instances(&request, channel_axis)
     take_input(&request, x, dtype)
-    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype)
-    return run_forward(&request, eps, y, mean, rstd)
+    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype, options)
+    return run_forward(&request, eps, y, mean, rstd, options)
 
 
 cdef int instance_norm_backward(
@@ -64,8 +64,8 @@ cdef int instance_norm_backward(
     begin(&request, rank, shape, options, GROUP_OPTIONS)
     over_instances(&request, channel_axis)
     take_gradient(&request, dy, dtype, NULL, x, dtype)
-    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype)
-    return run_backward(&request, mean, rstd, dx)
+    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype, options)
+    return run_backward(&request, mean, rstd, dx, options)
 
 
 cdef int group_norm(
@@ -77,8 +77,8 @@ cdef int group_norm(
     begin(&request, rank, shape, options, GROUP_OPTIONS)
     over_groups(&request, channel_axis, num_groups)
     take_input(&request, x, dtype)
-    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype)
-    return run_forward(&request, eps, y, mean, rstd)
+    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype, options)
+    return run_forward(&request, eps, y, mean, rstd, options)
 
 
 cdef int group_norm_backward(
@@ -91,8 +91,8 @@ cdef int group_norm_backward(
     begin(&request, rank, shape, options, GROUP_OPTIONS)
     over_groups(&request, channel_axis, num_groups)
     take_gradient(&request, dy, dtype, NULL, x, dtype)
-    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype)
-    return run_backward(&request, mean, rstd, dx)
+    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype, options)
+    return run_backward(&request, mean, rstd, dx, options)
 
 
 cdef int layer_norm(
@@ -104,8 +104,8 @@ cdef int layer_norm(
     begin(&request, rank, shape, options, ACTIVATION | MASK)
     over_axes(&request, axes)
     take_input(&request, x, dtype)
-    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype)
-    return run_forward(&request, eps, y, mean, rstd)
+    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype, options)
+    return run_forward(&request, eps, y, mean, rstd, options)
 
 
 cdef int layer_norm_backward(
@@ -118,8 +118,8 @@ cdef int layer_norm_backward(
     begin(&request, rank, shape, options, ACTIVATION | MASK)
     over_axes(&request, axes)
     take_gradient(&request, dy, dtype, NULL, x, dtype)
-    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype)
-    return run_backward(&request, mean, rstd, dx)
+    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype, options)
+    return run_backward(&request, mean, rstd, dx, options)
 
 
 cdef int rms_norm(
@@ -132,8 +132,8 @@ cdef int rms_norm(
     request.call.centred = False
     over_axes(&request, axes)
     take_input(&request, x, dtype)
-    take_parameters(&request, weight, NULL, NULL, NULL, parameter_dtype)
-    return run_forward(&request, eps, y, NULL, rstd)
+    take_parameters(&request, weight, NULL, NULL, NULL, parameter_dtype, options)
+    return run_forward(&request, eps, y, NULL, rstd, options)
 
 
 cdef int rms_norm_backward(
@@ -146,8 +146,8 @@ cdef int rms_norm_backward(
     request.call.centred = False
     over_axes(&request, axes)
     take_gradient(&request, dy, dtype, NULL, x, dtype)
-    take_parameters(&request, weight, NULL, dweight, NULL, parameter_dtype)
-    return run_backward(&request, NULL, rstd, dx)
+    take_parameters(&request, weight, NULL, dweight, NULL, parameter_dtype, options)
+    return run_backward(&request, NULL, rstd, dx, options)
 
 
 cdef int mvn(
@@ -160,7 +160,7 @@ cdef int mvn(
     over_axes(&request, axes)
     take_input(&request, x, dtype)
     take_scaling(&request, normalize_variance, eps_mode)
-    return run_forward(&request, eps, y, mean, rstd)
+    return run_forward(&request, eps, y, mean, rstd, options)
 
 
 cdef int mvn_backward(
@@ -174,7 +174,7 @@ cdef int mvn_backward(
     take_gradient(&request, dy, dtype, NULL, x, dtype)
     take_scaling(&request, normalize_variance, eps_mode)
     take_eps(&request, eps)
-    return run_backward(&request, mean, rstd, dx)
+    return run_backward(&request, mean, rstd, dx, options)
 
 
 cdef int add_layer_norm(
@@ -187,8 +187,8 @@ cdef int add_layer_norm(
     begin(&request, rank, shape, options, ACTIVATION)
     over_axes(&request, axes)
     take_sum(&request, x, dtype, residual, residual_dtype, total)
-    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype)
-    return run_forward(&request, eps, y, mean, rstd)
+    take_parameters(&request, weight, bias, NULL, NULL, parameter_dtype, options)
+    return run_forward(&request, eps, y, mean, rstd, options)
 
 
 cdef int add_layer_norm_backward(
@@ -202,8 +202,8 @@ cdef int add_layer_norm_backward(
     begin(&request, rank, shape, options, ACTIVATION)
     over_axes(&request, axes)
     take_gradient(&request, dy, dtype, dtotal, total, total_dtype)
-    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype)
-    return run_backward(&request, mean, rstd, dx)
+    take_parameters(&request, weight, bias, dweight, dbias, parameter_dtype, options)
+    return run_backward(&request, mean, rstd, dx, options)
 
 
 cdef int add_rms_norm(
@@ -217,8 +217,8 @@ cdef int add_rms_norm(
     request.call.centred = False
     over_axes(&request, axes)
     take_sum(&request, x, dtype, residual, residual_dtype, total)
-    take_parameters(&request, weight, NULL, NULL, NULL, parameter_dtype)
-    return run_forward(&request, eps, y, NULL, rstd)
+    take_parameters(&request, weight, NULL, NULL, NULL, parameter_dtype, options)
+    return run_forward(&request, eps, y, NULL, rstd, options)
 
 
 cdef int add_rms_norm_backward(
@@ -232,8 +232,8 @@ cdef int add_rms_norm_backward(
     request.call.centred = False
     over_axes(&request, axes)
     take_gradient(&request, dy, dtype, dtotal, total, total_dtype)
-    take_parameters(&request, weight, NULL, dweight, NULL, parameter_dtype)
-    return run_backward(&request, NULL, rstd, dx)
+    take_parameters(&request, weight, NULL, dweight, NULL, parameter_dtype, options)
+    return run_backward(&request, NULL, rstd, dx, options)
 
 
 cdef int moments(

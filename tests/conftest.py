@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests.gpu.devices import gpu_devices
 from tests.support.devices import cpu_devices
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite(*[f"tests.support.{n}" for n in ("bounds", "problems", "reference")])
 
 MARKERS = {
     "kernel": "runs the kernels in this process; automatic for a test that takes `device`",

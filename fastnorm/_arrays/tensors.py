@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 
-from fastnorm._arrays.base import CPU, Array, Library, Shape, look_up_type, type_name
+from fastnorm._arrays.base import CPU, Description, Library, Shape, type_name
+from fastnorm._arrays.ndarrays import import_cupy
+from fastnorm._arrays.outputs import HUGE_BYTES, ask_for_huge_pages
 from fastnorm._codes import DType
-from fastnorm._cpu.outputs import HUGE_BYTES, ask_for_huge_pages
+
+TYPES = {dtype: getattr(torch, type_name(dtype), None) for dtype in DType}
+HOST = torch.device("cpu")
+ADVICE = "under tracing, forward mode and torch.func, use fastnorm.torch"
 
 
 class Torch(Library):
     xp = torch
 
-    def describe(self, obj: torch.Tensor, name: str) -> Array:
+    def describe(self, obj: torch.Tensor, name: str) -> Description:
+        """For a tensor that is anything but ordinary."""
         if obj.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires a gradient, which this function would not record: "
@@ -28,71 +35,63 @@ class Torch(Library):
             raise ValueError(f"{name} is on the {obj.device} device, but must be on CPU or CUDA")
         if obj.layout != torch.strided or obj.is_nested:
             raise TypeError(f"{name} is a sparse or nested tensor, but must be an ordinary one")
-        spelling, itemsize = str(obj.dtype).removeprefix("torch."), obj.element_size()
-        dtype, float_type = look_up_type(spelling, name)
-        pointer = address(obj, name)
-        array = Array(
-            obj, self, spelling, float_type if dtype is None else dtype, float_type, itemsize,
-            tuple(obj.shape), tuple([stride * itemsize for stride in obj.stride()]), pointer,
-            obj.get_device(), dtype is not None and not obj.is_neg(), True,
-        )  # fmt: skip
-        storage = obj.untyped_storage()
-        if obj.numel() and not 0 < array.extent[1] <= storage.data_ptr() + storage.nbytes():
-            raise ValueError(f"{name} has shape {array.shape}, but its storage has been freed")
-        return array
+        pointer = self.address(obj, name)
+        if forward_ad.unpack_dual(obj).tangent is not None:  # type: ignore[no-untyped-call]
+            raise TypeError(f"{name} has a tangent, which this function would drop: {ADVICE}")
+        spelling = str(obj.dtype).removeprefix("torch.")
+        strides = tuple(stride * obj.element_size() for stride in obj.stride())
+        plain = not obj.is_neg()
+        return Description(spelling, tuple(obj.shape), strides, pointer, obj.get_device(), plain)
 
-    def allocator(
-        self, shape: Shape, strides: Shape, dtype: DType, device: int
-    ) -> Callable[[], Any]:
-        element = getattr(torch, type_name(dtype))
-        place = torch.device("cpu") if device == CPU else torch.device("cuda", device)
-        # A method of an example is a third quicker than a function with keywords.
-        example = torch.empty(0, dtype=element, device=place)
-        allocate = partial(example.new_empty_strided, shape, strides)
-        size = math.prod(shape) * element.itemsize
+    def address(self, obj: Any, name: str = "the result") -> int:
+        try:
+            pointer: int = obj.data_ptr()
+            # A freed storage has no size either. That of a wrapper or a tracer's tensor has.
+            if pointer or not obj.untyped_storage().nbytes():
+                return pointer
+        except RuntimeError:
+            pass
+        raise TypeError(f"{name} is a {type(obj).__name__} with no memory of its own: {ADVICE}")
 
-        def allocate_large() -> torch.Tensor:
-            try:
-                tensor = allocate()
-            except RuntimeError as error:
-                raise MemoryError(str(error)) from error
-            if device == CPU:
-                ask_for_huge_pages(tensor.data_ptr(), size)
-            return tensor
+    def refuse_tracers(self, name: str) -> None:
+        in_mode = _len_torch_dispatch_stack() or _is_torch_function_mode_enabled()
+        if _is_tracing() or (in_mode and is_making_graph()):
+            raise TypeError(f"{name} is being traced, and the trace would miss this call: {ADVICE}")
 
-        return allocate if size < HUGE_BYTES else allocate_large
+    def empty(self, shape: Shape, strides: Shape, dtype: DType, device: int) -> Any:
+        element: Any = TYPES[dtype]
+        if device != CPU:
+            return torch.empty_strided(shape, strides, dtype=element, device=f"cuda:{device}")
+        try:
+            tensor = torch.empty_strided(shape, strides, dtype=element, device=HOST)
+        except RuntimeError as error:
+            raise MemoryError(str(error)) from error
+        if (size := math.prod(shape) * element.itemsize) >= HUGE_BYTES:
+            ask_for_huge_pages(self.address(tensor), size)
+        return tensor
 
     def cast(self, obj: Any, dtype: DType) -> Any:
-        return obj.to(getattr(torch, type_name(dtype)))
+        return obj.to(TYPES[dtype])
 
     def assign(self, obj: Any, values: Any) -> None:
         with torch.inference_mode():  # Outside it, torch will not write to a tensor made in it.
             obj[...] = values
 
     def activate(self, device: int) -> AbstractContextManager[Any]:
-        return nullcontext() if device == CPU else current_stream_in_cupy(device)
+        return super().activate(device) if device == CPU else current_stream_in_cupy(device)
 
     def note_write(self, obj: Any) -> None:
         torch.autograd.graph.increment_version(obj)
 
 
-def address(tensor: torch.Tensor, name: str) -> int:
-    try:
-        pointer = tensor.data_ptr()
-    except RuntimeError:
-        pointer = 0
-    if not pointer and tensor.numel():
-        raise TypeError(
-            f"{name} is a {type(tensor).__name__} with no memory of its own; "
-            "under tracing and torch.func, use fastnorm.torch"
-        )
-    return pointer
+def is_making_graph() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # It is slow to import.
+
+    return get_proxy_mode() is not None
 
 
 @contextmanager
 def current_stream_in_cupy(device: int) -> Iterator[None]:
-    from fastnorm._gpu import import_cupy
-
     cuda = import_cupy().cuda
     with cuda.Device(device), cuda.Stream.from_external(torch.cuda.current_stream(device)):
         yield

@@ -1,4 +1,5 @@
 # What an Options holds. Callers know only its size, so Settings may grow to fill it.
+# From the includer: capi.pxd's names.
 
 from libc.string cimport memset
 
@@ -34,6 +35,10 @@ cdef void init_options(Options* options) noexcept nogil:
     if options:
         memset(options, 0, sizeof(Options))
         (<Settings*>options).seal = INITIALIZED
+
+
+cdef inline bint has_option(const Options* options, int option) noexcept nogil:
+    return options != NULL and (<const Settings*>options).chosen & option != 0
 
 
 cdef bint choose(Settings* settings, int option, bint wanted) noexcept nogil:

@@ -1,12 +1,13 @@
-# Fits a checked request to the driver's loops, copying what does not fit, and runs it.
+# Plans a checked request, copies what does not fit the loops, and runs it on the CPU.
+# From the includer: capi.pxd's names, options.pxi and arguments.pxi.
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from fastnorm._cpu cimport driver
 from fastnorm._call cimport Buffer, Call, item_size
-from fastnorm._geometry cimport Axis, fit
+from fastnorm._core.request cimport MAX_PARTS, Frame, Part, frame_of, has_part, plan
+from fastnorm._cpu cimport driver
 
 ctypedef bint (*Driver)(const Call* call) noexcept nogil
 
@@ -18,18 +19,18 @@ cdef enum:
 # A walk over a caller's array, in the order in which the driver needs its elements.
 cdef struct Walk:
     int rank
-    Py_ssize_t size[MAX_AXES]
-    Py_ssize_t step[MAX_AXES]  # in elements
+    Py_ssize_t size[MAX_PARTS]
+    Py_ssize_t step[MAX_PARTS]  # in elements
 
 
 cdef int run_forward(
-    Request* request, double eps, void* y, double* mean, double* rstd
+    Request* request, double eps, void* y, double* mean, double* rstd, const Options* options
 ) noexcept nogil:
     cdef Call* call = &request.call
     cdef int dtype = call.x.dtype
     take_eps(request, eps)
-    take_moments(request)
-    call.y = full_size(request, y, dtype if is_float(dtype) else FLOAT32, WRITTEN)
+    take_moments(request, options)
+    call.y = floats(request, FULL, y, dtype if is_float(dtype) else FLOAT32, WRITTEN)
     call.mean = <double*>wide(request, mean, WRITTEN)
     call.rstd = <double*>wide(request, rstd, WRITTEN)
     return run(request, driver.forward)
@@ -38,88 +39,57 @@ cdef int run_forward(
 cdef int run_moments(Request* request, long long* count, double* mean, double* var) noexcept nogil:
     request.call.count = <int64_t*>wide(request, count, WRITTEN)
     request.call.var = <double*>wide(request, var, WRITTEN)
-    return run_forward(request, 0, NULL, mean, NULL)
+    return run_forward(request, 0, NULL, mean, NULL, NULL)
 
 
 cdef int run_backward(
-    Request* request, const double* mean, const double* rstd, void* dx
+    Request* request, const double* mean, const double* rstd, void* dx, const Options* options
 ) noexcept nogil:
     cdef Call* call = &request.call
-    call.frozen = call.frozen or request.settings.chosen & MOMENTS != 0
+    call.frozen = call.frozen or has_option(options, MOMENTS)
     call.mean = <double*>wide(request, mean, REQUIRED if call.centred else OPTIONAL)
     call.rstd = <double*>wide(request, rstd, REQUIRED)
-    call.dx = full_size(request, dx, call.x.dtype, WRITTEN)
+    call.dx = floats(request, FULL, dx, call.x.dtype, WRITTEN)
     return run(request, driver.backward)
 
 
 cdef int run(Request* request, Driver engine) noexcept nogil:
     cdef Call* call = &request.call
-    cdef Walk values, mask
-    cdef int i
+    cdef void* mask_copy = NULL
+    cdef Walk walk
+    cdef bint done
     if request.status != SUCCESS:
         return request.status
-    if not (call.weight.data or call.bias.data or call.dweight.data or call.dbias.data):
-        for i in range(request.rank):
-            request.axes[i].weighted = False
-
-    start_walks(request, &values, &mask)
-    cdef bint fits = fit(request.axes, request.rank, &call.loops)
-    if not fits:
-        move_kept_axes_first(request, &values, &mask)
-        fit(request.axes, request.rank, &call.loops)
-
-    cdef void* mask_copy = NULL
-    if call.mask and request.size and (spans_more(request, &mask) or not fits):
-        mask_copy = gathered(&mask, <void*>call.mask, 1)
+    plan(request, NULL)
+    if call.mask and needs_copy(request, steps.MASK, &walk):
+        mask_copy = gathered(&walk, <void*>call.mask, 1)
         if mask_copy == NULL:
             return OUT_OF_MEMORY
         call.mask = <unsigned char*>mask_copy
-    cdef bint done = engine(call) if fits or not request.size else run_on_copies(
-        call, &values, engine
-    )
+    if request.reordered and needs_copy(request, FULL, &walk):
+        done = run_on_copies(call, &walk, engine)
+    else:
+        done = engine(call)
     free(mask_copy)
     return SUCCESS if done else OUT_OF_MEMORY
 
 
-cdef void start_walks(const Request* request, Walk* values, Walk* mask) noexcept nogil:
-    cdef Py_ssize_t step = 1, mask_step = 1
-    cdef int i
-    values.rank = mask.rank = request.rank
-    for i in reversed(range(request.rank)):
-        values.size[i] = mask.size[i] = request.axes[i].size
-        values.step[i] = step
-        mask.step[i] = mask_step if request.axes[i].masked else 0
-        step *= request.axes[i].size
-        mask_step *= request.axes[i].size if request.axes[i].masked else 1
-
-
-cdef void move_kept_axes_first(Request* request, Walk* values, Walk* mask) noexcept nogil:
-    """The sort is stable, so the statistics and the weights keep their order."""
-    cdef Axis* axes = request.axes
-    cdef int i, at
-    for i in range(request.rank):
-        at = i
-        while at > 0 and axes[at].kept and not axes[at - 1].kept:
-            axes[at], axes[at - 1] = axes[at - 1], axes[at]
-            swap_with_previous(values, at)
-            swap_with_previous(mask, at)
-            at -= 1
-
-
-cdef inline void swap_with_previous(Walk* walk, int at) noexcept nogil:
-    walk.size[at], walk.size[at - 1] = walk.size[at - 1], walk.size[at]
-    walk.step[at], walk.step[at - 1] = walk.step[at - 1], walk.step[at]
-
-
-cdef bint spans_more(const Request* request, Walk* mask) noexcept nogil:
-    """Limit the walk to the loops that the mask varies along. True if it repeats within one."""
-    cdef bint repeats = False
-    cdef int i
-    for i in range(request.rank):
-        if not request.call.loops.mask_stride[<int>request.axes[i].level]:
-            mask.size[i] = 1
-        repeats |= mask.size[i] > 1 and not request.axes[i].masked
-    return repeats
+cdef bint needs_copy(const Request* request, Role role, Walk* walk) noexcept nogil:
+    """For an array in C order. `walk` is set to the way through it."""
+    cdef const Part* part
+    cdef Frame frame
+    cdef int i, axis
+    frame_of(request, role, &frame)
+    walk.rank = request.part_count
+    for i in reversed(range(walk.rank)):
+        part = &request.parts[i]
+        walk.size[i] = part.size if frame.steps[i] else 1
+        walk.step[i] = has_part(request, role, part)
+        for axis in range(part.axis + 1, request.rank):
+            walk.step[i] *= frame.shape[axis]
+        if i + 1 < walk.rank and part[1].axis == part.axis:
+            walk.step[i] *= part[1].size
+    return (frame.repeats or request.reordered) and count_of(request, FULL) > 0
 
 
 cdef bint run_on_copies(Call* call, const Walk* walk, Driver engine) noexcept nogil:

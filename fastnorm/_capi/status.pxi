@@ -1,4 +1,4 @@
-# What each status means.
+# What each status means. From the includer: capi.pxd's names.
 
 cdef const char* status_message(int status) noexcept nogil:
     if status == SUCCESS:

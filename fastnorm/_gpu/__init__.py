@@ -2,17 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-ADVICE = "install fastnorm's extra `cuda12` or `cuda13`, whichever matches the driver"
-
-
-def import_cupy() -> Any:
-    try:
-        import cupy
-    except ImportError as error:
-        raise ImportError(f"arrays on a GPU need CuPy: {ADVICE}") from error
-    return cupy
+from fastnorm._arrays.ndarrays import import_cupy
 
 
 def describe() -> str:

@@ -7,7 +7,7 @@ from functools import cache
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
-from fastnorm._gpu import ADVICE, import_cupy
+from fastnorm._arrays.ndarrays import CUDA_ADVICE, import_cupy
 
 if TYPE_CHECKING:
     from fastnorm._gpu.plan import Variant
@@ -47,10 +47,10 @@ def compiler_options() -> tuple[str, ...]:
     try:
         pathfinder.load_nvidia_dynamic_lib("nvrtc")
     except pathfinder.DynamicLibNotFoundError as error:
-        raise ImportError(f"fastnorm's GPU kernels need the NVRTC library: {ADVICE}") from error
+        raise ImportError(f"the GPU kernels need the NVRTC library: {CUDA_ADVICE}") from error
     headers = pathfinder.find_nvidia_header_directory("cudart")
     if headers is None:
-        raise ImportError(f"fastnorm's GPU kernels need CUDA's header cuda_fp16.h: {ADVICE}")
+        raise ImportError(f"the GPU kernels need CUDA's header cuda_fp16.h: {CUDA_ADVICE}")
     # Only the source says where to fuse a multiply-add, so all variants round alike.
     return "-std=c++17", "--fmad=false", f"-I{headers}"
 

@@ -1,17 +1,16 @@
-"""Queues a plan's kernels. All but the addresses is worked out once, as a repeat must be quick."""
+"""Queues a plan's kernels, which are compiled once for each specialization."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
-from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnorm._backend import Backward, Forward, Requantize
+from fastnorm._arrays import Library
 from fastnorm._codes import DType
 from fastnorm._gpu import compiler
-from fastnorm._gpu.plan import ABSENT, Plan
+from fastnorm._gpu.plan import Loops, Plan
 
 # `struct Call` of kernels/call.cuh, in its order.
 POINTERS = (
@@ -25,56 +24,37 @@ _CALL = struct.Struct(f"={len(POINTERS)}Q{'Qq' * len(BUFFERS)}2Q3dq")
 _CALL_TYPE = np.dtype(f"V{_CALL.size}")
 
 
-class Launcher:
-    """It holds none of the call's arrays, so it can be kept."""
+class Call(NamedTuple):
+    """The Call of _call.pxd, by its fields' names. An absent array is at 0, with type ABSENT."""
 
-    def __init__(self, plan: Plan, call: Forward | Backward | Requantize) -> None:
-        # All are compiled first, so that a failure leaves nothing half written.
-        self._launches = [
-            (compiler.kernel_for(v), (blocks,), (v.layout.threads,), walk, v.layout.shared_bytes)
-            for v, blocks, walk in plan.launches
-        ]
-        self._fields = _fields_of(call)
-        self.arrays = [name for name in POINTERS + BUFFERS if getattr(call, name, None)]
-
-        self._library = library = call.x.library
-        self.activate = partial(library.activate, call.x.device)
-        self._scratch_offsets = _scratch_offsets(plan, call)
-        if self._scratch_offsets:
-            size = plan.partials + 2 * plan.statistics
-            self._allocate = library.allocator((size,), (1,), DType.FLOAT64, call.x.device)
-
-    def launch(self, addresses: Iterable[int]) -> None:
-        """One address for each name in `arrays`. The caller has entered `activate()`."""
-        fields = self._fields.copy()
-        fields.update(zip(self.arrays, addresses, strict=True))
-        if self._scratch_offsets:
-            # The library's pool hands this memory out again only to later work on this stream.
-            scratch = self._library.describe(self._allocate(), "scratch")
-            for name, offset in self._scratch_offsets.items():
-                fields[name] = scratch.pointer + offset
-
-        # CuPy passes a NumPy array of one element by value.
-        call = np.frombuffer(_CALL.pack(*fields.values()), _CALL_TYPE)
-        for kernel, grid, block, walk, shared_bytes in self._launches:
-            kernel(grid, block, (call, walk), shared_mem=shared_bytes)
+    loops: Loops
+    addresses: dict[str, int]
+    types: dict[str, Any]
+    numbers: dict[str, Any]
+    library: Library  # allocates the scratch
+    device: int
 
 
-def _fields_of(call: Forward | Backward | Requantize) -> dict[str, float]:
-    """`struct Call`, with every address null."""
-    fields: dict[str, float] = dict.fromkeys(POINTERS, 0)
-    for name in BUFFERS:
-        array = getattr(call, name, None)
-        fields[name], fields[f"{name}.type"] = 0, ABSENT if array is None else array.dtype
-    return fields | dict.fromkeys(SCRATCH, 0) | {name: getattr(call, name, 0) for name in NUMBERS}
+def launch(plan: Plan, call: Call, **in_scratch: int) -> None:
+    """`in_scratch` says where the plan's statistics go, unless the call has arrays for them."""
+    # All are compiled first, so that a failure leaves nothing half written.
+    kernels = [compiler.kernel_for(each.variant) for each in plan.launches]
+    at = dict.fromkeys(SCRATCH, 0) | call.addresses
+    if size := plan.partials + 2 * plan.statistics:
+        # The library's pool hands this memory out again only to later work on this stream.
+        scratch = call.library.empty((size,), (1,), DType.FLOAT64, call.device)
+        at["partials"] = call.library.address(scratch)
+        for name, offset in in_scratch.items():
+            if plan.statistics and not at[name]:
+                at[name] = at["partials"] + 8 * offset
 
-
-def _scratch_offsets(plan: Plan, call: Forward | Backward | Requantize) -> dict[str, int]:
-    """The fields that point into scratch. A forward pass keeps unwanted statistics there."""
-    offsets = {"partials": 0} if plan.partials else {}
-    if plan.statistics and isinstance(call, Forward):
-        wanted = {"mean": plan.partials, "rstd": plan.partials + plan.statistics}
-        offsets |= {name: 8 * at for name, at in wanted.items() if getattr(call, name) is None}
-    elif plan.statistics:
-        offsets["projections"] = 8 * plan.partials
-    return offsets
+    packed = _CALL.pack(
+        *[at[name] for name in POINTERS],
+        *[field for name in BUFFERS for field in (at[name], call.types[name])],
+        *[at[name] for name in SCRATCH],
+        *[call.numbers[name] for name in NUMBERS],
+    )
+    # CuPy passes a NumPy array of one element by value.
+    argument = np.frombuffer(packed, _CALL_TYPE)
+    for kernel, ((*_, layout), blocks, walk) in zip(kernels, plan.launches, strict=True):
+        kernel((blocks,), (layout.threads,), (argument, walk), shared_mem=layout.shared_bytes)

@@ -38,8 +38,8 @@ ITEM_SIZES = {
 MOMENT_PLANES = 4
 
 
-class Shape(NamedTuple):
-    """A Geometry's loops, outermost first: sample, row, group, channel, run."""
+class Loops(NamedTuple):
+    """The Loops of _call.pxd, outermost first: sample, row, group, channel, run."""
 
     sizes: tuple[int, ...]
     weight_strides: tuple[int, ...]
@@ -100,9 +100,9 @@ class Plan(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def plan_forward(shape: Shape, options: Options, publishes: bool, tuning: Tuning) -> Plan:
+def plan_forward(loops: Loops, options: Options, publishes: bool, tuning: Tuning) -> Plan:
     """`publishes` says whether any statistic, running ones included, is to be written."""
-    p = _Planner(shape, options, tuning)
+    p = _Planner(loops, options, tuning)
     of_statistics = Options(centred=options.centred, scaling=options.scaling, given=options.given)
     if options.given or p.is_empty:
         if publishes and p.statistics:
@@ -147,13 +147,13 @@ def _held_doubly(p: _Planner) -> Walk | None:
 
 @lru_cache(maxsize=1024)
 def plan_backward(
-    shape: Shape, options: Options, parameters: bool, counts: bool, tuning: Tuning
+    loops: Loops, options: Options, parameters: bool, counts: bool, tuning: Tuning
 ) -> Plan:
     """`parameters` and `counts` say whether dweight or dbias, and the count, are wanted.
 
     dx may replace dy or x, so it is always written by the last kernel that reads them.
     """
-    p = _Planner(shape, options, tuning)
+    p = _Planner(loops, options, tuning)
     if p.is_empty:
         if parameters and p.weights:
             weights = [Dimension(p.weights, (0, 0, 1, 0))]
@@ -232,8 +232,8 @@ def _plan_parameter_pass(p: _Planner) -> None:
 
 
 @lru_cache(maxsize=1024)
-def plan_requantize(shape: Shape, options: Options, tuning: Tuning) -> Plan:
-    p = _Planner(shape, options, tuning, widest=16)
+def plan_requantize(loops: Loops, options: Options, tuning: Tuning) -> Plan:
+    p = _Planner(loops, options, tuning, widest=16)
     if not p.is_empty:
         p.launch("requantize", p.streamed(p.streaming_items(), 2 * p.values), options)
     return p.plan()
@@ -264,23 +264,23 @@ def _divide(
 class _Planner:
     """The facts of one call, and its launches so far."""
 
-    def __init__(self, shape: Shape, options: Options, tuning: Tuning, widest: int = 0) -> None:
+    def __init__(self, loops: Loops, options: Options, tuning: Tuning, widest: int = 0) -> None:
         self.options, self.tuning = options, tuning
-        samples, rows, groups, channels, run = shape.sizes
+        samples, rows, groups, channels, run = loops.sizes
         self.groups, self.run, self.tail = groups, run, channels * run
         self.statistics, self.extent = samples * groups, rows * self.tail
-        self.is_empty = 0 in shape.sizes
-        self.weights = shape.weight_size
+        self.is_empty = 0 in loops.sizes
+        self.weights = loops.weight_size
 
         line = groups * self.tail
         strides = zip(
             (rows * line, line, self.tail, run, 1),
             (groups, 0, 1, 0, 0),
-            shape.weight_strides,
-            shape.mask_strides,
+            loops.weight_strides,
+            loops.mask_strides,
             strict=True,
         )
-        levels = list(map(Dimension, shape.sizes, strides))
+        levels = list(map(Dimension, loops.sizes, strides))
         self.row = levels[1]
         self.levels = [d for d in reversed(levels) if d.size != 1]
 

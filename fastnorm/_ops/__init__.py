@@ -1,4 +1,1 @@
-"""The public functions. Each hands its arguments and a builder to `_dispatch.run`.
-
-A builder checks the arguments, says which axes the norm reduces, and returns a Task.
-"""
+"""The public functions: signatures, types and docstrings. `_core` checks and runs each call."""

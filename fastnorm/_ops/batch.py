@@ -1,130 +1,198 @@
 """Batch norm: one statistic for each channel, over everything else."""
 
-# mypy: warn-return-any=False
-
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from fastnorm import _checks, _dispatch
-from fastnorm._arrays import as_array
-from fastnorm._ops.backward import backward, sum_gradients
-from fastnorm._ops.forward import Running, forward
-from fastnorm._ops.norm import Norm
-from fastnorm._plan import Reduction
+from fastnorm import _core
+from fastnorm._ops.docstrings import documented
+from fastnorm._ops.types import (
+    ActivationName,
+    Array,
+    ArrayLike,
+    BatchOptions,
+    Kind,
+    Needs,
+)
 from fastnorm._results import Grads, GradSums, Moments, Stats
-from fastnorm._task import Task
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+@overload
 def batch_norm(
-    x: Any,
-    weight: Any = None,
-    bias: Any = None,
+    x: Array[Kind],
+    weight: ArrayLike = ...,
+    bias: ArrayLike = ...,
     *,
-    running_mean: Any = None,
-    running_var: Any = None,
+    return_stats: Literal[False] = ...,
+    **options: Unpack[BatchOptions],
+) -> Kind: ...
+@overload
+def batch_norm(
+    x: Array[Kind],
+    weight: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[BatchOptions],
+) -> tuple[Kind, Stats]: ...
+@overload
+def batch_norm(
+    x: ArrayLike,
+    weight: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    *,
+    return_stats: bool = ...,
+    **options: Unpack[BatchOptions],
+) -> Any: ...
+@documented
+def batch_norm(
+    x: ArrayLike,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
+    *,
+    running_mean: ArrayLike = None,
+    running_var: ArrayLike = None,
     training: bool = False,
     momentum: float = 0.1,
     unbiased: bool = True,
     channel_axis: int = 1,
     eps: float = 1e-5,
-    mask: Any = None,
-    activation: str | None = None,
+    mask: ArrayLike = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
     moments: Moments | None = None,
-    out: Any = None,
+    out: ArrayLike = None,
     return_stats: bool = False,
 ) -> Any:
-    """`y = (x - mean) / sqrt(var + eps) * weight + bias`, with one mean and variance per channel.
+    """Normalize each channel over the batch and all other axes.
+
+    ``y = (x - mean) / sqrt(var + eps) * weight + bias``, where `weight` and `bias` have shape (C,).
 
     The statistics are `moments` if given, else the running ones if given and not `training`, else
-    the batch's own. With `training`, the running statistics change in place:
-    `running = (1 - momentum) * running + momentum * batch`, with Bessel's correction on the
-    variance if `unbiased`. They, `weight`, `bias` and the statistics have shape (C,).
+    the batch's own. With `training`, ``running = (1 - momentum) * running + momentum * batch``.
 
-    Returns y, or (y, stats).
+    Returns
+    -------
+    y : array
+        The normalized values.
+    stats : Stats
+        Only with `return_stats`. Its fields have shape (C,).
+
+    Examples
+    --------
+    >>> x = np.array([[1.0, 10.0], [3.0, 50.0]])
+    >>> mean, var = np.zeros(2), np.ones(2)
+    >>> fastnorm.batch_norm(x, running_mean=mean, running_var=var, training=True).round(3)
+    array([[-1., -1.],
+           [ 1.,  1.]])
+    >>> mean
+    array([0.2, 3. ])
     """
-    return _dispatch.run(
-        _forward, running_mean, running_var, training, momentum, unbiased, eps, moments, out,
-        return_stats, x, weight, bias, channel_axis, mask, activation, negative_slope,
-    )  # fmt: skip
+    norm = _core.define(
+        "batch_norm",
+        x,
+        weight,
+        bias,
+        channel_axis=channel_axis,
+        eps=eps,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(
+        running_mean=running_mean,
+        running_var=running_var,
+        training=training,
+        momentum=momentum,
+        unbiased=unbiased,
+        moments=moments,
+        out=out,
+        return_stats=return_stats,
+    )
 
 
+@documented
 def batch_norm_backward(
-    dy: Any,
-    x: Any,
+    dy: ArrayLike,
+    x: ArrayLike,
     stats: Stats,
-    weight: Any = None,
-    bias: Any = None,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
     *,
     channel_axis: int = 1,
-    mask: Any = None,
-    activation: str | None = None,
+    mask: ArrayLike = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
     sums: GradSums | None = None,
-    needs: Sequence[bool] = (True, True, True),
-    out: Any = None,
+    needs: Needs = (True, True, True),
+    out: ArrayLike = None,
 ) -> Grads:
     """The gradients of `batch_norm`.
 
-    With `sums`, the total of every shard's `batch_norm_grad_sums`, dx is that of the one big
-    batch; dweight and dbias remain this shard's.
+    Returns
+    -------
+    Grads
+        `dx`, `dweight` and `dbias`. A parameter that is None has a gradient of None.
+
+    Examples
+    --------
+    >>> x, weight, bias = np.array([[1.0], [3.0]]), np.ones(1), np.zeros(1)
+    >>> y, stats = fastnorm.batch_norm(x, weight, bias, return_stats=True)
+    >>> fastnorm.batch_norm_backward(np.ones_like(y), x, stats, weight, bias).dbias
+    array([2.])
     """
-    return _dispatch.run(
-        _backward, dy, stats, sums, needs, out,
-        x, weight, bias, channel_axis, mask, activation, negative_slope,
-    )  # fmt: skip
+    norm = _core.define(
+        "batch_norm",
+        x,
+        weight,
+        bias,
+        channel_axis=channel_axis,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.backward(dy, stats, sums=sums, needs=needs, out=out)
 
 
+@documented
 def batch_norm_grad_sums(
-    dy: Any,
-    x: Any,
+    dy: ArrayLike,
+    x: ArrayLike,
     stats: Stats,
-    weight: Any = None,
-    bias: Any = None,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
     *,
     channel_axis: int = 1,
-    mask: Any = None,
-    activation: str | None = None,
+    mask: ArrayLike = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
 ) -> GradSums:
-    """One shard's part of the `sums` that `batch_norm_backward` takes."""
-    return _dispatch.run(
-        _sums, dy, stats, x, weight, bias, channel_axis, mask, activation, negative_slope
+    """One shard's part of the `sums` that `batch_norm_backward` takes.
+
+    Returns
+    -------
+    GradSums
+        Its fields have shape (C,). Add those of all shards with ``+`` or ``sum()``.
+
+    Examples
+    --------
+    >>> x = np.array([[1.0], [2.0], [6.0]])
+    >>> y, stats = fastnorm.batch_norm(x, return_stats=True)
+    >>> total = sum(fastnorm.batch_norm_grad_sums(part, part, stats) for part in (x[:1], x[1:]))
+    >>> total.count, total.dy
+    (array([3]), array([9.]))
+    """
+    norm = _core.define(
+        "batch_norm",
+        x,
+        weight,
+        bias,
+        channel_axis=channel_axis,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
     )
-
-
-def define(x: Any, weight: Any, bias: Any, channel_axis: Any, *fusions: Any) -> Norm:
-    array = as_array(x, "x")
-    rank = len(array.shape)
-    channel = _checks.axis(channel_axis, "channel_axis", rank)
-    others = Reduction(tuple(axis for axis in range(rank) if axis != channel))
-    settings = (("channel_axis", channel),)
-    return Norm("batch_norm", settings, array, others, (channel,), weight, bias, *fusions)
-
-
-def _forward(
-    mean: Any, var: Any, training: Any, momentum: Any, unbiased: Any, eps: Any, moments: Any,
-    out: Any, return_stats: Any, *norm: Any,
-) -> Task:  # fmt: skip
-    if (mean is None) != (var is None):
-        raise ValueError("only one of running_mean and running_var is given: give both or neither")
-    running = Running(
-        mean,
-        var,
-        _checks.flag(training, "training"),
-        _checks.number(momentum, "momentum", low=0, high=1),
-        _checks.flag(unbiased, "unbiased"),
-    )
-    return forward(
-        define(*norm), eps, out, return_stats, moments, None if mean is None else running
-    )
-
-
-def _backward(dy: Any, stats: Any, sums: Any, needs: Any, out: Any, *norm: Any) -> Task:
-    return backward(define(*norm), dy, stats, needs, out, sums=sums)
-
-
-def _sums(dy: Any, stats: Any, *norm: Any) -> Task:
-    return sum_gradients(define(*norm), dy, stats)
+    return norm.grad_sums(dy, stats)

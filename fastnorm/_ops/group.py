@@ -1,76 +1,142 @@
 """Group norm: one statistic for each sample and group of neighbouring channels."""
 
-# mypy: warn-return-any=False
-
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from fastnorm import _checks, _dispatch
-from fastnorm._arrays import as_array
-from fastnorm._ops.backward import backward_of
-from fastnorm._ops.forward import forward_of
-from fastnorm._ops.norm import Norm, over_channels
-from fastnorm._plan import Reduction
+from fastnorm import _core
+from fastnorm._ops.docstrings import documented
+from fastnorm._ops.types import (
+    ActivationName,
+    Array,
+    ArrayLike,
+    ChannelOptions,
+    Kind,
+    Needs,
+)
 from fastnorm._results import Grads, Moments, Stats
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+@overload
 def group_norm(
-    x: Any,
+    x: Array[Kind],
     num_groups: int,
-    weight: Any = None,
-    bias: Any = None,
+    weight: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    *,
+    return_stats: Literal[False] = ...,
+    **options: Unpack[ChannelOptions],
+) -> Kind: ...
+@overload
+def group_norm(
+    x: Array[Kind],
+    num_groups: int,
+    weight: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[ChannelOptions],
+) -> tuple[Kind, Stats]: ...
+@overload
+def group_norm(
+    x: ArrayLike,
+    num_groups: int,
+    weight: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    *,
+    return_stats: bool = ...,
+    **options: Unpack[ChannelOptions],
+) -> Any: ...
+@documented
+def group_norm(
+    x: ArrayLike,
+    num_groups: int,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
     *,
     channel_axis: int = 1,
     eps: float = 1e-5,
-    mask: Any = None,
-    activation: str | None = None,
+    mask: ArrayLike = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
     moments: Moments | None = None,
-    out: Any = None,
+    out: ArrayLike = None,
     return_stats: bool = False,
 ) -> Any:
-    """`y = (x - mean) / sqrt(var + eps) * weight + bias`, for each group of each sample's channels.
+    """Normalize each group of channels of each sample. Axis 0 is the batch.
 
-    Axis 0 is the batch. `weight` and `bias` have shape (C,) or (N, C), and the statistics
-    (N, num_groups). `moments` replaces x's own statistics. Returns y, or (y, stats).
+    ``y = (x - mean) / sqrt(var + eps) * weight + bias``, where `weight` and `bias` have shape (C,),
+    or (N, C) to give each sample its own.
+
+    Returns
+    -------
+    y : array
+        The normalized values.
+    stats : Stats
+        Only with `return_stats`. Its fields have shape (N, num_groups).
+
+    Examples
+    --------
+    >>> fastnorm.group_norm(np.array([[1.0, 3.0, 50.0, 10.0]]), 2, activation="relu").round(3)
+    array([[0., 1., 1., 0.]])
     """
-    return _dispatch.run(
-        forward_of, define, eps, out, return_stats, moments,
-        x, num_groups, weight, bias, channel_axis, mask, activation, negative_slope,
-    )  # fmt: skip
+    norm = _core.define(
+        "group_norm",
+        x,
+        weight,
+        bias,
+        channel_axis=channel_axis,
+        num_groups=num_groups,
+        eps=eps,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(moments=moments, out=out, return_stats=return_stats)
 
 
+@documented
 def group_norm_backward(
-    dy: Any,
-    x: Any,
+    dy: ArrayLike,
+    x: ArrayLike,
     stats: Stats,
     num_groups: int,
-    weight: Any = None,
-    bias: Any = None,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
     *,
     channel_axis: int = 1,
-    mask: Any = None,
-    activation: str | None = None,
+    mask: ArrayLike = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
-    needs: Sequence[bool] = (True, True, True),
-    out: Any = None,
+    needs: Needs = (True, True, True),
+    out: ArrayLike = None,
 ) -> Grads:
-    """The gradients of `group_norm`."""
-    return _dispatch.run(
-        backward_of, define, dy, stats, needs, out, None,
-        x, num_groups, weight, bias, channel_axis, mask, activation, negative_slope,
-    )  # fmt: skip
+    """The gradients of `group_norm`.
 
+    Returns
+    -------
+    Grads
+        `dx`, `dweight` and `dbias`. A parameter that is None has a gradient of None.
 
-def define(
-    x: Any, num_groups: Any, weight: Any, bias: Any, channel_axis: Any, *fusions: Any
-) -> Norm:
-    array = as_array(x, "x")
-    channel, spatial = over_channels(array, channel_axis, "group_norm")
-    groups = _checks.groups(num_groups, "num_groups", array.shape[channel])
-    return Norm(
-        "group_norm", (("channel_axis", channel), ("num_groups", groups)), array,
-        Reduction(spatial, channel, groups), (channel,), weight, bias, *fusions, per_sample=True,
-    )  # fmt: skip
+    Examples
+    --------
+    >>> x, weight = np.array([[1.0, 3.0, 50.0, 10.0]]), np.ones(4)
+    >>> y, stats = fastnorm.group_norm(x, 2, weight, return_stats=True)
+    >>> fastnorm.group_norm_backward(np.ones_like(y), x, stats, 2, weight).dweight.round(3)
+    array([-1.,  1.,  1., -1.])
+    """
+    norm = _core.define(
+        "group_norm",
+        x,
+        weight,
+        bias,
+        channel_axis=channel_axis,
+        num_groups=num_groups,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.backward(dy, stats, needs=needs, out=out)

@@ -1,114 +1,135 @@
 """Layer norm: one statistic over the chosen axes, along which the weight lies."""
 
-# mypy: warn-return-any=False
-
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from fastnorm import _checks, _dispatch
-from fastnorm._arrays import as_array
-from fastnorm._ops.backward import added_backward_of, backward_of
-from fastnorm._ops.forward import added_forward_of, forward_of
-from fastnorm._ops.norm import Axis, Norm
-from fastnorm._plan import Reduction
+from fastnorm import _core
+from fastnorm._ops.docstrings import documented
+from fastnorm._ops.types import (
+    ActivationName,
+    Array,
+    ArrayLike,
+    Axis,
+    AxisOptions,
+    Kind,
+    Needs,
+)
 from fastnorm._results import Grads, Stats
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+@overload
 def layer_norm(
-    x: Any,
-    weight: Any = None,
-    bias: Any = None,
+    x: Array[Kind],
+    weight: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    *,
+    return_stats: Literal[False] = ...,
+    **options: Unpack[AxisOptions],
+) -> Kind: ...
+@overload
+def layer_norm(
+    x: Array[Kind],
+    weight: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[AxisOptions],
+) -> tuple[Kind, Stats]: ...
+@overload
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    *,
+    return_stats: bool = ...,
+    **options: Unpack[AxisOptions],
+) -> Any: ...
+@documented
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
     *,
     axis: Axis = -1,
     eps: float = 1e-5,
-    mask: Any = None,
-    activation: str | None = None,
+    mask: ArrayLike = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
-    out: Any = None,
+    out: ArrayLike = None,
     return_stats: bool = False,
 ) -> Any:
-    """`y = (x - mean) / sqrt(var + eps) * weight + bias`, with the mean and variance over `axis`.
+    """Normalize over `axis`, along which the weight and bias lie.
 
-    `weight` and `bias` have the shape of those axes, in ascending order, and the statistics have
-    the shape of the others. Returns y, or (y, stats).
+    ``y = (x - mean) / sqrt(var + eps) * weight + bias``, where `weight` and `bias` have the sizes
+    of those axes, in ascending order.
+
+    Returns
+    -------
+    y : array
+        The normalized values.
+    stats : Stats
+        Only with `return_stats`. Its fields have `x`'s shape without `axis`.
+
+    Examples
+    --------
+    >>> fastnorm.layer_norm(np.float32([40000, 40001, 40002, 40003])).round(3)
+    array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
     """
-    return _dispatch.run(
-        forward_of, define, eps, out, return_stats, None,
-        x, weight, bias, axis, mask, activation, negative_slope,
-    )  # fmt: skip
-
-
-def layer_norm_backward(
-    dy: Any,
-    x: Any,
-    stats: Stats,
-    weight: Any = None,
-    bias: Any = None,
-    *,
-    axis: Axis = -1,
-    mask: Any = None,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    needs: Sequence[bool] = (True, True, True),
-    out: Any = None,
-) -> Grads:
-    """The gradients of `layer_norm`."""
-    return _dispatch.run(
-        backward_of, define, dy, stats, needs, out, None,
-        x, weight, bias, axis, mask, activation, negative_slope,
-    )  # fmt: skip
-
-
-def add_layer_norm(
-    x: Any,
-    residual: Any,
-    weight: Any = None,
-    bias: Any = None,
-    *,
-    axis: Axis = -1,
-    eps: float = 1e-5,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    out: Any = None,
-    total_out: Any = None,
-    return_stats: bool = False,
-) -> Any:
-    """`total = x + residual` and `y = layer_norm(total)`, in one pass over memory.
-
-    total has the wider of the two types, and y has x's. Returns (y, total), or (y, total, stats).
-    """
-    return _dispatch.run(
-        added_forward_of, define, eps, out, return_stats, residual, total_out,
-        x, weight, bias, axis, None, activation, negative_slope,
-    )  # fmt: skip
-
-
-def add_layer_norm_backward(
-    dy: Any,
-    dtotal: Any,
-    total: Any,
-    stats: Stats,
-    weight: Any = None,
-    bias: Any = None,
-    *,
-    axis: Axis = -1,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    needs: Sequence[bool] = (True, True, True),
-    out: Any = None,
-) -> Grads:
-    """The gradients of `add_layer_norm`. dx serves both x and residual; `dtotal` may be None."""
-    return _dispatch.run(
-        added_backward_of, define, dy, stats, needs, out, dtotal,
-        total, weight, bias, axis, None, activation, negative_slope,
-    )  # fmt: skip
-
-
-def define(x: Any, weight: Any, bias: Any, axis: Any, *fusions: Any) -> Norm:
-    array = as_array(x, "x")
-    axes = _checks.axes(axis, "axis", len(array.shape))
-    return Norm(
-        "layer_norm", (("axis", axes),), array, Reduction(axes), axes, weight, bias, *fusions
+    norm = _core.define(
+        "layer_norm",
+        x,
+        weight,
+        bias,
+        axis=axis,
+        eps=eps,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
     )
+    return norm.forward(out=out, return_stats=return_stats)
+
+
+@documented
+def layer_norm_backward(
+    dy: ArrayLike,
+    x: ArrayLike,
+    stats: Stats,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
+    *,
+    axis: Axis = -1,
+    mask: ArrayLike = None,
+    activation: ActivationName | None = None,
+    negative_slope: float = 0.01,
+    needs: Needs = (True, True, True),
+    out: ArrayLike = None,
+) -> Grads:
+    """The gradients of `layer_norm`.
+
+    Returns
+    -------
+    Grads
+        `dx`, `dweight` and `dbias`. A parameter that is None has a gradient of None.
+
+    Examples
+    --------
+    >>> x = np.array([1.0, 2.0, 3.0])
+    >>> y, stats = fastnorm.layer_norm(x, return_stats=True)
+    >>> fastnorm.layer_norm_backward([0.0, 1.0, 0.0], x, stats).dx.round(3)
+    array([-0.408,  0.816, -0.408])
+    """
+    norm = _core.define(
+        "layer_norm",
+        x,
+        weight,
+        bias,
+        axis=axis,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.backward(dy, stats, needs=needs, out=out)

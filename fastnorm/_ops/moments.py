@@ -1,35 +1,74 @@
 """Statistics in pieces: measure tiles, shards or streams, then merge."""
 
-# mypy: warn-return-any=False
-
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
-from fastnorm import _checks, _dispatch
-from fastnorm._arrays import Library, as_array
+from fastnorm import _core
+from fastnorm._arrays import Arithmetic, Library
 from fastnorm._codes import DType
-from fastnorm._ops import group
-from fastnorm._ops.forward import measure
-from fastnorm._ops.norm import Axis, Norm
-from fastnorm._plan import Reduction
+from fastnorm._ops.docstrings import documented
+from fastnorm._ops.types import ArrayLike, Axis
 from fastnorm._results import Moments
-from fastnorm._task import Task
 
 
-def moments(x: Any, *, axis: Axis = None, mask: Any = None) -> Moments:
-    """The count, mean and biased variance over `axis`, in one pass and in float64."""
-    return _dispatch.run(_moments, x, axis, mask)
+@documented
+def moments(x: ArrayLike, *, axis: Axis = None, mask: ArrayLike = None) -> Moments:
+    """The count, mean and biased variance over `axis`, in one pass and in float64.
+
+    Returns
+    -------
+    Moments
+        Its fields have `x`'s shape without `axis`.
+
+    Examples
+    --------
+    >>> fastnorm.moments(np.array([[1, 10], [3, 50]]), axis=0)
+    Moments(count=array([2, 2]), mean=array([ 2., 30.]), var=array([  1., 400.]))
+    """
+    return _core.define("mvn", x, axis=axis, mask=mask).moments()
 
 
-def group_moments(x: Any, num_groups: int, *, channel_axis: int = 1, mask: Any = None) -> Moments:
-    """The moments that `group_norm` would use, of shape (N, num_groups)."""
-    return _dispatch.run(_group_moments, x, num_groups, channel_axis, mask)
+@documented
+def group_moments(
+    x: ArrayLike, num_groups: int, *, channel_axis: int = 1, mask: ArrayLike = None
+) -> Moments:
+    """The moments that `group_norm` would use.
+
+    Returns
+    -------
+    Moments
+        Its fields have shape (N, num_groups).
+
+    Examples
+    --------
+    >>> fastnorm.group_moments(np.array([[1.0, 3.0, 50.0, 10.0]]), 2).mean
+    array([[ 2., 30.]])
+    """
+    norm = _core.define(
+        "group_norm", x, channel_axis=channel_axis, num_groups=num_groups, mask=mask
+    )
+    return norm.moments()
 
 
 def merge_moments(parts: Iterable[Moments]) -> Moments:
-    """The moments of all the parts' values together. Parts may have any counts, 0 included."""
+    """The moments of all the parts' values together.
+
+    Parameters
+    ----------
+    parts : iterable of Moments
+        One or more, of one shape. They may have any counts, 0 included.
+
+    Returns
+    -------
+    Moments
+        In the library and on the device of the first part.
+
+    Examples
+    --------
+    >>> fastnorm.merge_moments(fastnorm.moments(part) for part in ([1.0], [], [2.0, 6.0])).mean
+    array(3.)
+    """
     if not isinstance(parts, Iterable):
         raise TypeError(f"parts is a {type(parts).__name__}, but must be an iterable of Moments")
     given = list(parts)
@@ -38,36 +77,25 @@ def merge_moments(parts: Iterable[Moments]) -> Moments:
     for index, part in enumerate(given):
         if not isinstance(part, Moments):
             raise TypeError(f"parts[{index}] is a {type(part).__name__}, but must be a Moments")
-    first = as_array(given[0].mean, "parts[0].mean")
-    task = Task(first)
+    op = Arithmetic(given[0].mean, "parts[0].mean")
 
     def merge(start: int, stop: int) -> Moments:
         """By halves, so that the error grows only with the depth."""
         if stop - start == 1:
-            return _tidied(task, given[start], f"parts[{start}]", first.shape)
+            return _tidied(op, given[start], f"parts[{start}]")
         middle = (start + stop) // 2
-        return _merged(task.library, merge(start, middle), merge(middle, stop))
+        return _merged(op.library, merge(start, middle), merge(middle, stop))
 
-    with task.arithmetic():
+    with op.active():
         return merge(0, len(given))
 
 
-def _moments(x: Any, axis: Any, mask: Any) -> Task:
-    array = as_array(x, "x")
-    axes = _checks.axes(axis, "axis", len(array.shape))
-    return measure(Norm("moments", (), array, Reduction(axes), mask=mask))
-
-
-def _group_moments(x: Any, num_groups: Any, channel_axis: Any, mask: Any) -> Task:
-    return measure(group.define(x, num_groups, None, None, channel_axis, mask))
-
-
-def _tidied(task: Task, part: Moments, name: str, shape: tuple[int, ...]) -> Moments:
+def _tidied(op: Arithmetic, part: Moments, name: str) -> Moments:
     """In int64 and float64, and 0 where nothing was counted."""
-    where = task.library.xp.where
-    mean = task.small(part.mean, f"{name}.mean", shape)
-    var = task.small(part.var, f"{name}.var", shape)
-    count = task.counts(part.count, f"{name}.count", shape)
+    where, shape = op.library.xp.where, op.x.shape
+    mean = op.small(part.mean, f"{name}.mean", shape)
+    var = op.small(part.var, f"{name}.var", shape)
+    count = op.counts(part.count, f"{name}.count", shape)
     counted = count > 0
     return Moments(*[where(counted, field, 0) for field in (count, mean, var)])
 

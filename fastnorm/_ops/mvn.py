@@ -1,82 +1,114 @@
-"""Mean-variance normalization: a z-score over the chosen axes."""
-
-# mypy: warn-return-any=False
+"""Mean-variance normalization, as inference engines define it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from fastnorm import _checks, _dispatch
-from fastnorm._arrays import as_array
-from fastnorm._codes import Scaling
-from fastnorm._ops.backward import backward
-from fastnorm._ops.forward import forward_of
-from fastnorm._ops.norm import Axis, Norm
-from fastnorm._plan import Reduction
+from fastnorm import _core
+from fastnorm._ops.docstrings import documented
+from fastnorm._ops.types import (
+    Array,
+    ArrayLike,
+    Axis,
+    EpsMode,
+    Kind,
+    MvnOptions,
+    Needs,
+)
 from fastnorm._results import Grads, Moments, Stats
-from fastnorm._task import Task
 
-EPS_MODES = {"inside_sqrt": Scaling.INSIDE_SQRT, "outside_sqrt": Scaling.OUTSIDE_SQRT}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+@overload
 def mvn(
-    x: Any,
+    x: Array[Kind], *, axis: Axis, return_stats: Literal[False] = ..., **options: Unpack[MvnOptions]
+) -> Kind: ...
+@overload
+def mvn(
+    x: Array[Kind], *, axis: Axis, return_stats: Literal[True], **options: Unpack[MvnOptions]
+) -> tuple[Kind, Stats]: ...
+@overload
+def mvn(
+    x: ArrayLike, *, axis: Axis, return_stats: bool = ..., **options: Unpack[MvnOptions]
+) -> Any: ...
+@documented
+def mvn(
+    x: ArrayLike,
     *,
     axis: Axis,
     normalize_variance: bool = True,
     eps: float = 1e-9,
-    eps_mode: str = "inside_sqrt",
-    mask: Any = None,
+    eps_mode: EpsMode = "inside_sqrt",
+    mask: ArrayLike = None,
     moments: Moments | None = None,
-    out: Any = None,
+    out: ArrayLike = None,
     return_stats: bool = False,
 ) -> Any:
-    """`y = (x - mean) / sqrt(var + eps)`, with the mean and variance over `axis`.
+    """Subtract the mean over `axis`, and divide by the standard deviation with an `eps`.
 
-    With `eps_mode="outside_sqrt"` the divisor is `sqrt(var) + eps`, and without
-    `normalize_variance` it is 1. `moments` replaces x's own statistics. Returns y, or (y, stats).
+    ``y = (x - mean) / sqrt(var + eps)``, with no weight or bias.
+
+    Returns
+    -------
+    y : array
+        The normalized values.
+    stats : Stats
+        Only with `return_stats`. Its fields have `x`'s shape without `axis`.
+
+    Examples
+    --------
+    >>> fastnorm.mvn(np.array([1.0, 5.0]), axis=0, normalize_variance=False)
+    array([-2.,  2.])
     """
-    return _dispatch.run(
-        forward_of, define, eps, out, return_stats, moments,
-        x, axis, normalize_variance, eps, eps_mode, mask,
-    )  # fmt: skip
+    norm = _core.define(
+        "mvn",
+        x,
+        axis=axis,
+        normalize_variance=normalize_variance,
+        eps=eps,
+        eps_mode=eps_mode,
+        mask=mask,
+    )
+    return norm.forward(moments=moments, out=out, return_stats=return_stats)
 
 
+@documented
 def mvn_backward(
-    dy: Any,
-    x: Any,
+    dy: ArrayLike,
+    x: ArrayLike,
     stats: Stats,
     *,
     axis: Axis,
     normalize_variance: bool = True,
     eps: float = 1e-9,
-    eps_mode: str = "inside_sqrt",
-    mask: Any = None,
-    needs: Sequence[bool] = (True, True, True),
-    out: Any = None,
+    eps_mode: EpsMode = "inside_sqrt",
+    mask: ArrayLike = None,
+    needs: Needs = (True, True, True),
+    out: ArrayLike = None,
 ) -> Grads:
-    """The gradient of `mvn`. dweight and dbias are None."""
-    return _dispatch.run(
-        _backward, dy, stats, needs, out, x, axis, normalize_variance, eps, eps_mode, mask
+    """The gradients of `mvn`.
+
+    Returns
+    -------
+    Grads
+        `dx`. The other two are None.
+
+    Examples
+    --------
+    >>> x = np.array([1.0, 2.0, 3.0])
+    >>> y, stats = fastnorm.mvn(x, axis=0, return_stats=True)
+    >>> fastnorm.mvn_backward([0.0, 1.0, 0.0], x, stats, axis=0).dx.round(3)
+    array([-0.408,  0.816, -0.408])
+    """
+    norm = _core.define(
+        "mvn",
+        x,
+        axis=axis,
+        normalize_variance=normalize_variance,
+        eps=eps,
+        eps_mode=eps_mode,
+        mask=mask,
     )
-
-
-def define(x: Any, axis: Any, normalize_variance: Any, eps: Any, eps_mode: Any, mask: Any) -> Norm:
-    array = as_array(x, "x")
-    axes = _checks.axes(axis, "axis", len(array.shape))
-    scaling = _checks.choice(eps_mode, "eps_mode", EPS_MODES)
-    scaled = _checks.flag(normalize_variance, "normalize_variance")
-    settings = (
-        ("axis", axes),
-        ("normalize_variance", scaled),
-        ("eps_mode", eps_mode),
-        ("eps", _checks.number(eps, "eps", low=0)),
-    )
-    scaling = scaling if scaled else Scaling.NONE
-    return Norm("mvn", settings, array, Reduction(axes), mask=mask, scaling=scaling)
-
-
-def _backward(dy: Any, stats: Any, needs: Any, out: Any, *arguments: Any) -> Task:
-    norm = define(*arguments)
-    return backward(norm, dy, stats, needs, out, eps=dict(norm.settings)["eps"])
+    return norm.backward(dy, stats, needs=needs, out=out)

@@ -1,107 +1,128 @@
 """RMS norm: layer norm without the mean and the bias."""
 
-# mypy: warn-return-any=False
-
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from fastnorm import _dispatch
-from fastnorm._ops import layer
-from fastnorm._ops.backward import added_backward_of, backward_of
-from fastnorm._ops.forward import added_forward_of, forward_of
-from fastnorm._ops.norm import Axis, Norm
+from fastnorm import _core
+from fastnorm._ops.docstrings import documented
+from fastnorm._ops.types import (
+    ActivationName,
+    Array,
+    ArrayLike,
+    Axis,
+    AxisOptions,
+    Kind,
+    Needs,
+)
 from fastnorm._results import Grads, Stats
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+@overload
 def rms_norm(
-    x: Any,
-    weight: Any = None,
+    x: Array[Kind],
+    weight: ArrayLike = ...,
+    *,
+    return_stats: Literal[False] = ...,
+    **options: Unpack[AxisOptions],
+) -> Kind: ...
+@overload
+def rms_norm(
+    x: Array[Kind],
+    weight: ArrayLike = ...,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[AxisOptions],
+) -> tuple[Kind, Stats]: ...
+@overload
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike = ...,
+    *,
+    return_stats: bool = ...,
+    **options: Unpack[AxisOptions],
+) -> Any: ...
+@documented
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike = None,
     *,
     axis: Axis = -1,
     eps: float = 1e-5,
-    mask: Any = None,
-    activation: str | None = None,
+    mask: ArrayLike = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
-    out: Any = None,
+    out: ArrayLike = None,
     return_stats: bool = False,
 ) -> Any:
-    """`y = x / sqrt(mean(x * x) + eps) * weight`, with the mean over `axis`.
+    """Divide by the root mean square over `axis`.
 
-    `weight` has the shape of those axes, in ascending order, and the statistics have the shape
-    of the others. Returns y, or (y, stats).
+    ``y = x / sqrt(mean(x * x) + eps) * weight``, where `weight` has the sizes of those axes, in
+    ascending order.
+
+    Returns
+    -------
+    y : array
+        The normalized values.
+    stats : Stats
+        Only with `return_stats`. `rstd` has `x`'s shape without `axis`, and `mean` is None.
+
+    Examples
+    --------
+    >>> fastnorm.rms_norm(np.array([1.0, 7.0])).round(3)
+    array([0.2, 1.4])
     """
-    return _dispatch.run(
-        forward_of, define, eps, out, return_stats, None,
-        x, weight, axis, mask, activation, negative_slope,
-    )  # fmt: skip
+    norm = _core.define(
+        "rms_norm",
+        x,
+        weight,
+        axis=axis,
+        eps=eps,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(out=out, return_stats=return_stats)
 
 
+@documented
 def rms_norm_backward(
-    dy: Any,
-    x: Any,
+    dy: ArrayLike,
+    x: ArrayLike,
     stats: Stats,
-    weight: Any = None,
+    weight: ArrayLike = None,
     *,
     axis: Axis = -1,
-    mask: Any = None,
-    activation: str | None = None,
+    mask: ArrayLike = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
-    needs: Sequence[bool] = (True, True, True),
-    out: Any = None,
+    needs: Needs = (True, True, True),
+    out: ArrayLike = None,
 ) -> Grads:
-    """The gradients of `rms_norm`."""
-    return _dispatch.run(
-        backward_of, define, dy, stats, needs, out, None,
-        x, weight, axis, mask, activation, negative_slope,
-    )  # fmt: skip
+    """The gradients of `rms_norm`.
 
+    Returns
+    -------
+    Grads
+        `dx` and `dweight`. `dbias` is None, as is `dweight` without a weight.
 
-def add_rms_norm(
-    x: Any,
-    residual: Any,
-    weight: Any = None,
-    *,
-    axis: Axis = -1,
-    eps: float = 1e-5,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    out: Any = None,
-    total_out: Any = None,
-    return_stats: bool = False,
-) -> Any:
-    """`total = x + residual` and `y = rms_norm(total)`, in one pass over memory.
-
-    total has the wider of the two types, and y has x's. Returns (y, total), or (y, total, stats).
+    Examples
+    --------
+    >>> x, weight = np.array([1.0, 7.0]), np.ones(2)
+    >>> y, stats = fastnorm.rms_norm(x, weight, return_stats=True)
+    >>> fastnorm.rms_norm_backward(np.ones(2), x, stats, weight).dweight.round(3)
+    array([0.2, 1.4])
     """
-    return _dispatch.run(
-        added_forward_of, define, eps, out, return_stats, residual, total_out,
-        x, weight, axis, None, activation, negative_slope,
-    )  # fmt: skip
-
-
-def add_rms_norm_backward(
-    dy: Any,
-    dtotal: Any,
-    total: Any,
-    stats: Stats,
-    weight: Any = None,
-    *,
-    axis: Axis = -1,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    needs: Sequence[bool] = (True, True, True),
-    out: Any = None,
-) -> Grads:
-    """The gradients of `add_rms_norm`. dx serves both x and residual; `dtotal` may be None."""
-    return _dispatch.run(
-        added_backward_of, define, dy, stats, needs, out, dtotal,
-        total, weight, axis, None, activation, negative_slope,
-    )  # fmt: skip
-
-
-def define(x: Any, weight: Any, axis: Any, *fusions: Any) -> Norm:
-    norm = layer.define(x, weight, None, axis, *fusions)
-    return replace(norm, operator="rms_norm", centred=False)
+    norm = _core.define(
+        "rms_norm",
+        x,
+        weight,
+        axis=axis,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.backward(dy, stats, needs=needs, out=out)

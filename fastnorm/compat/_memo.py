@@ -17,23 +17,21 @@ PLAIN = frozenset({bool, int, float, numpy.float32, numpy.float64})
 kept: dict[int, tuple[list[Any], Any]] = {}
 
 
-def remembered(work_out: Callable[..., T], data: Any, owner: Any, *rest: Any) -> T:
-    """`work_out(data, owner, *rest)`, which must not read data's values. It goes with `owner`."""
-    if not type(data) is type(owner) is numpy.ndarray:
-        return work_out(data, owner, *rest)
-    marks = [work_out, data.dtype, data.shape]
-    for value in (owner, *rest):
+def remembered(work_out: Callable[..., T], inputs: tuple[Any, ...], *context: object) -> T:
+    """`work_out(*inputs)`, which may also depend on `context`. It goes with the first input."""
+    owner, marks = inputs[0], list(context)
+    for value in inputs:
         kind = type(value)
         if kind in PLAIN:
             marks += kind, value
         elif kind is numpy.ndarray:
             marks += kind, value.dtype, value.shape, value.tobytes()
         else:
-            return work_out(data, owner, *rest)
+            return work_out(*inputs)
 
     entry = kept.get(id(owner))
     if entry is None or entry[0] != marks:
-        result = work_out(data, owner, *rest)
+        result = work_out(*inputs)
         if entry is None:
             weakref.finalize(owner, kept.pop, id(owner), None)
         entry = kept[id(owner)] = marks, result

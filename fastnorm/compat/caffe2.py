@@ -4,27 +4,18 @@
 statistics and sums are float32, or float64 for float64 input.
 """
 
-# mypy: warn-return-any=False
-
 from __future__ import annotations
 
 import math
 import warnings
-from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import numpy
 
-from fastnorm import _checks, _dispatch
+from fastnorm import _checks, _core
 from fastnorm._codes import DType
-from fastnorm._ops import batch, instance
-from fastnorm._ops.backward import backward, sum_gradients
-from fastnorm._ops.forward import Running, forward, measure
-from fastnorm._ops.moments import moments
 from fastnorm._results import GradSums, Moments, Stats
-from fastnorm._task import Task
-from fastnorm.compat._operands import Operands
+from fastnorm.compat._operator import Operator
 
 __all__ = [
     "channel_backprop_stats",
@@ -35,7 +26,6 @@ __all__ = [
     "spatial_bn_gradient",
 ]
 
-_ALL_GRADIENTS = (True, True, True)
 _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
 _SUM_TYPES = {"float32": DType.FLOAT32, "float64": DType.FLOAT64}
 
@@ -54,7 +44,16 @@ def instance_norm(
 
     The last two have shape (N, C) in both orders.
     """
-    return _dispatch.run(_instance_norm, input, scale, bias, epsilon, order, num_outputs, out)
+    op = _Batch(input, "input", order)
+    epsilon = _checks.number(epsilon, "epsilon", low=0)
+    if not 1 <= (outputs := _checks.integer(num_outputs, "num_outputs")) <= 3:
+        raise ValueError(f"num_outputs is {outputs}, but must be 1, 2 or 3")
+    scale, bias = op.arrays(op.channels, scale=scale, bias=bias)
+    norm = op.define("instance_norm", scale, bias, epsilon)
+    if outputs == 1:
+        return norm.forward(out=out)
+    y, stats = norm.forward(out=out, return_stats=True)
+    return y, *op.saved(*(stats.mean, stats.rstd)[: outputs - 1])
 
 
 def instance_norm_gradient(
@@ -69,10 +68,18 @@ def instance_norm_gradient(
     order: str = "NCHW",
 ) -> tuple[Any, Any, Any]:
     """Returns (input_grad, scale_grad, bias_grad). A missing statistic is computed again."""
-    return _dispatch.run(
-        _instance_norm_gradient, input, scale, bias, output_grad, saved_mean, saved_inv_stdev,
-        epsilon, order,
-    )  # fmt: skip
+    op = _Batch(input, "input", order)
+    epsilon = _checks.number(epsilon, "epsilon", low=0)
+    scale, bias = op.arrays(op.channels, scale=scale, bias=bias)
+    [dy] = op.arrays(op.shape, output_grad=output_grad)
+    mean, rstd = saved_mean, saved_inv_stdev
+    if mean is None or rstd is None:
+        found = op.define("instance_norm").moments()
+        mean = found.mean if mean is None else mean
+        with op.active():
+            rstd = op.library.rstd(found.var, epsilon) if rstd is None else rstd
+    mean, rstd = op.arrays((op.shape[0], *op.channels), saved_mean=mean, saved_inv_stdev=rstd)
+    return op.define("instance_norm", scale, bias).backward(dy, Stats(mean, rstd))
 
 
 def spatial_bn(
@@ -102,10 +109,31 @@ def spatial_bn(
     With `num_batches` above 1, X is one of that many equal shards, and the statistics come from
     `sums` and `sumsq`: the totals of every shard's `channel_stats`.
     """
-    return _dispatch.run(
-        _spatial_bn, X, scale, bias, mean, var, sums, sumsq,
-        is_test, epsilon, momentum, order, num_batches, unbiased, out,
-    )  # fmt: skip
+    op = _Batch(X, "X", order, num_batches)
+    is_test, unbiased = _checks.flag(is_test, "is_test"), _checks.flag(unbiased, "unbiased")
+    momentum = _checks.number(momentum, "momentum", low=0, high=1)
+    scale, bias = op.arrays(op.channels, scale=scale, bias=bias)
+    norm = op.define("batch_norm", scale, bias, _positive(epsilon))
+    if is_test and not op.shape[0]:  # An empty batch never looks at mean and var.
+        return norm.forward(out=out)
+    if is_test:
+        mean, var = op.arrays(op.channels, mean=mean, var=var)
+        return norm.forward(running_mean=mean, running_var=var, out=out)
+
+    op.accept_output(out, "out")
+    given = _moments_from(op, *op.totals(sums=sums, sumsq=sumsq)) if op.shards > 1 else None
+    mean, var = _running(op, mean=mean, var=var)
+    y, stats = norm.forward(
+        running_mean=mean,
+        running_var=var,
+        training=True,
+        momentum=1 - momentum,
+        unbiased=unbiased,
+        moments=given,
+        out=out,
+        return_stats=True,
+    )
+    return y, mean, var, *op.saved(stats.mean, stats.rstd)
 
 
 def spatial_bn_gradient(
@@ -127,10 +155,24 @@ def spatial_bn_gradient(
     `channel_backprop_stats`. dX is then that of the one big batch, and dscale and dbias are the
     totals over `num_batches`.
     """
-    return _dispatch.run(
-        _spatial_bn_gradient, X, scale, dY, saved_mean, saved_var, dscale_sum, dbias_sum,
-        epsilon, order, num_batches,
-    )  # fmt: skip
+    op = _Batch(X, "X", order, num_batches)
+    _positive(epsilon)
+    [dy] = op.arrays(op.shape, dY=dY)
+    scale, mean, rstd = op.arrays(
+        op.channels, scale=scale, saved_mean=saved_mean, saved_var=saved_var
+    )
+    # No gradient depends on the bias's values, so the scale stands in for it.
+    norm, stats = op.define("batch_norm", scale, scale), Stats(mean, rstd)
+    if op.shards == 1:
+        return norm.backward(dy, stats)
+
+    totals = op.totals(dscale_sum=dscale_sum, dbias_sum=dbias_sum)
+    sums = GradSums(op.count, dy=totals[1], dy_xhat=totals[0])
+    dx = norm.backward(dy, stats, needs=(True, False, False), sums=sums).dx
+    with op.active():
+        shares = [t / op.shards if op.count else op.library.xp.zeros_like(t) for t in totals]
+    dscale, dbias = op.saved(*shares, dtype=scale.float_type)
+    return dx, dscale, dbias
 
 
 def channel_stats(X: Any, *, order: str = "NCHW", dtype: Any = None) -> tuple[Any, Any]:
@@ -138,27 +180,42 @@ def channel_stats(X: Any, *, order: str = "NCHW", dtype: Any = None) -> tuple[An
 
     Float32 sums lose the variance when the mean is large; `dtype="float64"` keeps more of it.
     """
-    return _dispatch.run(_channel_stats, X, order, None if dtype is None else _sum_type(dtype))
+    op = _Batch(X, "X", order)
+    sum_type = None if dtype is None else _sum_type(dtype)
+    found = op.define("batch_norm").moments()
+    with op.active():
+        sums = found.mean * op.count, (found.var + found.mean * found.mean) * op.count
+    total, squares = op.saved(*sums, dtype=sum_type)
+    return total, squares
 
 
 def channel_backprop_stats(
     X: Any, mean: Any, inv_std: Any, output_grad: Any, *, order: str = "NCHW"
 ) -> tuple[Any, Any]:
     """ChannelBackpropStats: one shard's (scale_grad, bias_grad)."""
-    return _dispatch.run(_channel_backprop_stats, X, mean, inv_std, output_grad, order)
+    op = _Batch(X, "X", order)
+    mean, rstd = op.arrays(op.channels, mean=mean, inv_std=inv_std)
+    [dy] = op.arrays(op.shape, output_grad=output_grad)
+    sums = op.define("batch_norm").grad_sums(dy, Stats(mean, rstd))
+    scale_grad, bias_grad = op.saved(sums.dy_xhat, sums.dy)
+    return scale_grad, bias_grad
 
 
-class _Batch(Operands):
+class _Batch(Operator):
     def __init__(self, data: object, name: str, order: object, num_batches: object = 1) -> None:
         super().__init__(data, name, least_rank=2)
-        shape = self.x.shape
+        shape = self.shape
         self.axis = _checks.choice(order, "order", _CHANNEL_AXES) % len(shape)
         self.channels = (shape[self.axis],)
-        self.spatial = tuple(axis for axis in range(1, len(shape)) if axis != self.axis)
         self.shards = _checks.integer(num_batches, "num_batches")
         if self.shards < 1:
             raise ValueError(f"num_batches is {num_batches}, but must be at least 1")
-        self.count = self.shards * math.prod(shape[axis] for axis in (0, *self.spatial))
+        self.count = self.shards * math.prod(shape[: self.axis] + shape[self.axis + 1 :])
+
+    def define(
+        self, operator: str, scale: Any = None, bias: Any = None, eps: float = 0.0
+    ) -> _core.Norm:
+        return _core.define(operator, self.x, scale, bias, channel_axis=self.axis, eps=eps)
 
     def totals(self, **named: object) -> list[Any]:
         """Sums over all the shards."""
@@ -168,104 +225,6 @@ class _Batch(Operands):
         return self.smalls(self.channels, **named)
 
 
-def _instance_norm(
-    data: Any, scale: Any, bias: Any, epsilon: Any, order: Any, num_outputs: Any, out: Any
-) -> Task:
-    op = _Batch(data, "input", order)
-    epsilon = _checks.number(epsilon, "epsilon", low=0)
-    if not 1 <= (outputs := _checks.integer(num_outputs, "num_outputs")) <= 3:
-        raise ValueError(f"num_outputs is {outputs}, but must be 1, 2 or 3")
-    scale, bias = op.arrays(op.channels, scale=scale, bias=bias)
-    task = forward(instance.define(op.x.obj, scale, bias, op.axis), epsilon, out, outputs > 1)
-    y, *statistics = task.results[:outputs]
-    return op.around(task, y, *map(op.saved, statistics))
-
-
-def _instance_norm_gradient(
-    data: Any, scale: Any, bias: Any, dy: Any, mean: Any, rstd: Any, epsilon: Any, order: Any
-) -> Task:
-    op = _Batch(data, "input", order)
-    epsilon = _checks.number(epsilon, "epsilon", low=0)
-    scale, bias = op.arrays(op.channels, scale=scale, bias=bias)
-    [dy] = op.arrays(op.x.shape, output_grad=dy)
-    if mean is None or rstd is None:
-        found = op.make(partial(moments, axis=op.spatial), op.x.obj)
-        mean = op.make(attrgetter("mean"), found) if mean is None else mean
-        rstd = op.rstd(op.make(attrgetter("var"), found), epsilon) if rstd is None else rstd
-    stats = Stats(*op.arrays((op.x.shape[0], *op.channels), saved_mean=mean, saved_inv_stdev=rstd))
-    norm = instance.define(op.x.obj, scale, bias, op.axis)
-    return op.around(backward(norm, dy, stats, _ALL_GRADIENTS, None))
-
-
-def _spatial_bn(
-    data: Any, scale: Any, bias: Any, mean: Any, var: Any, sums: Any, sumsq: Any, is_test: Any,
-    epsilon: Any, momentum: Any, order: Any, num_batches: Any, unbiased: Any, out: Any,
-) -> Task:  # fmt: skip
-    op = _Batch(data, "X", order, num_batches)
-    is_test, unbiased = _checks.flag(is_test, "is_test"), _checks.flag(unbiased, "unbiased")
-    momentum = _checks.number(momentum, "momentum", low=0, high=1)
-    epsilon = _positive(epsilon)
-    scale, bias = op.arrays(op.channels, scale=scale, bias=bias)
-    norm = batch.define(op.x.obj, scale, bias, op.axis)
-    op.ignore(sums, sumsq)
-    if is_test and not op.x.shape[0]:  # An empty batch never looks at mean and var.
-        return op.around(forward(norm, epsilon, out, False))
-    if is_test:
-        mean, var = op.arrays(op.channels, mean=mean, var=var)
-        return op.around(forward(norm, epsilon, out, False, running=Running(mean, var)))
-
-    op.accept_output(out, "out")
-    given = _moments_from(op, *op.totals(sums=sums, sumsq=sumsq)) if op.shards > 1 else None
-    mean, var = _running(op, mean=mean, var=var)
-    running = Running(mean, var, True, 1 - momentum, unbiased)
-    task = forward(norm, epsilon, out, True, given, running)
-    y, *statistics = task.results
-    return op.around(task, y, mean, var, *map(op.saved, statistics))
-
-
-def _spatial_bn_gradient(
-    data: Any, scale: Any, dy: Any, mean: Any, rstd: Any, dscale_sum: Any, dbias_sum: Any,
-    epsilon: Any, order: Any, num_batches: Any,
-) -> Task:  # fmt: skip
-    op = _Batch(data, "X", order, num_batches)
-    _positive(epsilon)
-    [dy] = op.arrays(op.x.shape, dY=dy)
-    like = op.accept(scale, "scale", op.channels)
-    stats = Stats(*op.arrays(op.channels, saved_mean=mean, saved_var=rstd))
-    # No gradient depends on the bias's values, so the scale stands in for it.
-    norm = batch.define(op.x.obj, like.obj, like.obj, op.axis)
-    if op.shards == 1:
-        op.ignore(dscale_sum, dbias_sum)
-        return op.around(backward(norm, dy, stats, _ALL_GRADIENTS, None))
-
-    totals = op.totals(dscale_sum=dscale_sum, dbias_sum=dbias_sum)
-    sums = GradSums(op.count, dy=totals[1], dy_xhat=totals[0])
-    task = backward(norm, dy, stats, (True, False, False), None, sums=sums)
-    shards = op.shards
-    share = (lambda total: total / shards) if op.count else op.library.xp.zeros_like
-    shares = [op.saved(total, formula=share, dtype=like.float_type) for total in totals]
-    return op.around(task, task.results[0], *shares)
-
-
-def _channel_stats(data: Any, order: Any, sum_type: str | None) -> Task:
-    op = _Batch(data, "X", order)
-    task = measure(batch.define(op.x.obj, None, None, op.axis))
-    _, mean, var = task.results
-    count, dtype = op.count, None if sum_type is None else _SUM_TYPES[sum_type]
-    total = op.saved(mean, formula=lambda m: m * count, dtype=dtype)
-    squares = op.saved(mean, var, formula=lambda m, v: (v + m * m) * count, dtype=dtype)
-    return op.around(task, total, squares)
-
-
-def _channel_backprop_stats(data: Any, mean: Any, inv_std: Any, dy: Any, order: Any) -> Task:
-    op = _Batch(data, "X", order)
-    stats = Stats(*op.arrays(op.channels, mean=mean, inv_std=inv_std))
-    [dy] = op.arrays(op.x.shape, output_grad=dy)
-    task = sum_gradients(batch.define(op.x.obj, None, None, op.axis), dy, stats)
-    _, bias_grad, scale_grad = task.results
-    return op.around(task, op.saved(scale_grad), op.saved(bias_grad))
-
-
 def _positive(epsilon: object) -> float:
     if (value := _checks.number(epsilon, "epsilon")) <= 0:
         raise ValueError(f"epsilon is {epsilon!r}, but must be greater than 0")
@@ -273,14 +232,11 @@ def _positive(epsilon: object) -> float:
 
 
 def _moments_from(op: _Batch, sums: Any, sumsq: Any) -> Moments:
-    count, where = max(op.count, 1), op.library.xp.where
-
-    def variance(mean: Any, squares: Any) -> Any:
-        var = squares / count - mean * mean
-        return where(var < 0, 0, var)
-
-    mean = op.make(lambda total: total / count, sums)
-    return Moments(op.count, mean, op.make(variance, mean, sumsq))
+    count = max(op.count, 1)
+    with op.active():
+        mean = sums / count
+        var = sumsq / count - mean * mean
+        return Moments(op.count, mean, op.library.xp.where(var < 0, 0, var))
 
 
 def _running(op: _Batch, **named: object) -> list[Any]:
@@ -289,20 +245,19 @@ def _running(op: _Batch, **named: object) -> list[Any]:
     for name, obj in named.items():
         array = op.accept(obj, name)
         if math.prod(array.shape) == op.channels[0]:
-            op.accept_target(obj, name, op.channels, None)
+            op.accept_target(obj, name, op.channels)
         else:
             resets[name] = array
     for name, array in resets.items():
         message = f"{name} has shape {array.shape}, not {op.channels}, and is reset to zeros"
-        warnings.warn(message, stacklevel=4)
-        op.replayable = False  # A replay would not warn.
+        warnings.warn(message, stacklevel=3)
         named[name] = op.filled(op.channels, 0, op.saved_type)
     return list(named.values())
 
 
-def _sum_type(dtype: Any) -> str:
+def _sum_type(dtype: Any) -> DType:
     """From a name, or a type of NumPy's or torch's."""
     name = numpy.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     if name not in _SUM_TYPES:
         raise TypeError(f"dtype is {dtype!r}, but must be float32, float64 or None")
-    return name
+    return _SUM_TYPES[name]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import fastnorm
-from fastnorm import _checks
-from fastnorm._arrays import as_array
+from fastnorm import _checks, _core
+from fastnorm._arrays import view
 
 __all__ = ["mvn", "mvn6"]
 
@@ -25,12 +24,13 @@ def mvn(
     It reduces `reduction_axes` if there are any. Otherwise it reduces from axis 1 on if
     `across_channels`, and from axis 2 on if not.
     """
-    x = as_array(data, "data")
+    x = view(data, "data")
     rank = len(x.shape)
     first = 1 if _checks.flag(across_channels, "across_channels") else 2
     given = () if reduction_axes is None else _axes(reduction_axes, "reduction_axes", 0, rank)
     axes = given or tuple(range(first, rank))
-    return fastnorm.mvn(x.obj, axis=axes, normalize_variance=normalize_variance, eps=eps)
+    norm = _core.define("mvn", x, axis=axes, normalize_variance=normalize_variance, eps=eps)
+    return norm.forward()
 
 
 def mvn6(data: Any, axes: Any, *, normalize_variance: bool, eps: float, eps_mode: str) -> Any:
@@ -39,15 +39,17 @@ def mvn6(data: Any, axes: Any, *, normalize_variance: bool, eps: float, eps_mode
     The divisor is `sqrt(variance + eps)` for the `eps_mode` "inside_sqrt", and
     `sqrt(variance) + eps` for "outside_sqrt". Capitals, as in OpenVINO's files, will do too.
     """
-    x = as_array(data, "data")
+    x = view(data, "data")
     rank = len(x.shape)
-    return fastnorm.mvn(
-        x.obj,
+    norm = _core.define(
+        "mvn",
+        x,
         axis=_axes(axes, "axes", -rank, rank),
         normalize_variance=normalize_variance,
         eps=eps,
         eps_mode=eps_mode.lower() if isinstance(eps_mode, str) else eps_mode,
     )
+    return norm.forward()
 
 
 def _axes(value: Any, name: str, lowest: int, rank: int) -> tuple[int, ...]:

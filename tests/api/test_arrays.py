@@ -168,6 +168,15 @@ def test_integers_compute_as_their_float_type(call, dtype):
             assert_close(actual, expected, name)
 
 
+@pytest.mark.parametrize("call", [call for call in CALLS if "mask" in CALLS[call]])
+@pytest.mark.parametrize("dtype", ["u1", "i1", "i4", "i8"])
+def test_a_mask_may_hold_zeros_and_ones(call, dtype, device):
+    def outcome_with(mask):
+        return map(device.get, run(call, mapped(device.put, arguments(call, mask=mask))))
+
+    assert_same(outcome_with(CALLS[call]["mask"].astype(dtype)), outcome_with(CALLS[call]["mask"]))
+
+
 @each_call
 def test_results_are_new_plain_arrays(call):
     given = mapped(WRITABLE_FORMS["subclass"], without(arguments(call), "out", "total_out"))
@@ -383,7 +392,7 @@ def test_pickled_stats_still_remember_their_call():
         fastnorm.layer_norm_backward(x, x, stats, activation="relu")
 
 
-@pytest.mark.parametrize("count", [6, np.int32(6)])
+@pytest.mark.parametrize("count", [6, 6.0, np.int32(6)])
 def test_one_count_may_stand_for_all(count):
     for call, name in ("batch_norm:moments", "moments"), ("batch_norm_backward:sums", "sums"):
         one, each = (arguments(call, **{f"{name}.count": c}) for c in (count, np.full(4, 6)))

@@ -1,6 +1,7 @@
 """A bad argument gets a ValueError or TypeError that names it, and nothing is written."""
 
 import re
+from collections import deque
 from itertools import permutations, product
 
 import numpy as np
@@ -24,7 +25,7 @@ from tests.support.calls import (
 
 
 def refused(call, changes, error, message, convert=np.copy):
-    """After a good call, so that a replay of it is at hand."""
+    """After a good call, which must not soften the checks."""
     __tracebackhide__ = True
     run(call, mapped(convert, arguments(call)))
     given = mapped(convert, arguments(call))
@@ -81,7 +82,6 @@ def test_masks(call):
         (True, ValueError, "rank"),
         (np.ones((3, 2, 5), bool), ValueError, "1 or"),
         (np.ones((0, 1, 1), bool), ValueError, "1 or"),
-        (np.ones((3, 1, 5), np.uint8), TypeError, "uint8.*bool"),
         (np.ones((3, 1, 5)), TypeError, "float64.*bool"),
     ]:
         refused(call, {"mask": mask}, error, naming("mask", reason))
@@ -202,18 +202,112 @@ def test_tensors_that_cannot_be_used(call, kind):
         refused(call, changes, error, naming(name, reason), torch.tensor)
 
 
-def test_tensors_without_usable_memory():
+@each_call
+@pytest.mark.parametrize("left", [0, 4])
+@pytest.mark.parametrize("offset", [0, 64])
+def test_tensors_whose_storage_was_freed_or_shrunk(call, left, offset):
     torch = pytest.importorskip("torch")
-    freed, cut = torch.tensor(values(0)), torch.ones(3, 1234)
-    freed.untyped_storage().resize_(0)
-    cut.untyped_storage().resize_(16)
-    refused("layer_norm", {"x": freed}, TypeError, "^x .*no memory", torch.tensor)
-    with pytest.raises(ValueError, match=r"^x .*storage"):
-        fastnorm.layer_norm(cut)
-    expanded = torch.zeros(1).expand(SHAPE)
-    refused("layer_norm", {"out": expanded}, ValueError, "^out .*share memory", torch.tensor)
-    with pytest.raises(TypeError, match=r"^x .*fastnorm\.torch"):
-        torch.vmap(fastnorm.layer_norm)(torch.ones(SHAPE))
+    for name in arrays(call):
+        good = torch.tensor(CALLS[call][name])
+        memory = good.new_zeros(offset + good.numel())
+        tensor = memory[offset:].view(good.shape)
+        memory.untyped_storage().resize_(left)
+        refused(call, {name: tensor}, ValueError, naming(name, "storage"), torch.tensor)
+
+
+def test_an_expanded_tensor_cannot_be_written():
+    expanded = pytest.importorskip("torch").zeros(1).expand(SHAPE)
+    refused("layer_norm", {"out": expanded}, ValueError, "^out .*share memory")
+
+
+TRACERS = ["jit", "fx", "make_fx", "pre_dispatch", "fake", "export"]
+TRANSFORMS = ["dual", "jvp", "vmap", "grad", "functionalize"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["x", "weight"])
+@pytest.mark.parametrize("tracer", TRACERS + TRANSFORMS)
+def test_tracers_and_transforms_are_sent_to_the_torch_layer(tracer, name):
+    torch = pytest.importorskip("torch")
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Model(torch.nn.Module):
+        def forward(self, t):
+            return fastnorm.layer_norm(**{"x": np.ones(5, np.float32), name: t})
+
+    def dual():
+        with forward_ad.dual_level():
+            f(forward_ad.make_dual(t, t))
+
+    f, t = Model().forward, torch.arange(5.0)
+    trace = {
+        "jit": lambda: torch.jit.trace(Model(), t),
+        "dual": dual,
+        "jvp": lambda: torch.func.jvp(f, (t,), (t,)),
+        "vmap": lambda: torch.vmap(f)(t[None]),
+        "grad": lambda: torch.func.grad(f)(t),
+        "functionalize": lambda: torch.func.functionalize(f)(t),
+        "fx": lambda: torch.fx.symbolic_trace(Model()),
+        "make_fx": lambda: make_fx(Model())(t),
+        "pre_dispatch": lambda: make_fx(Model(), pre_dispatch=True)(t),
+        "fake": lambda: make_fx(Model(), tracing_mode="fake")(t),
+        "export": lambda: torch.export.export(Model(), (t,)),
+    }[tracer]
+    with pytest.raises((TypeError, ValueError), match=naming(name, r"fastnorm\.torch")):
+        trace()
+
+
+GAP = np.ma.array([1.0, 3.0, -999.0], mask=[0, 0, 1])
+
+
+class MaskBeside:
+    """As Astropy's containers are."""
+
+    mask = property(lambda self: GAP.mask)
+
+    def __array__(self, dtype=None, copy=None):
+        return GAP.data
+
+
+@pytest.mark.parametrize("x", [[GAP], ([GAP.data], [GAP]), list(GAP), deque([GAP]), MaskBeside()])
+def test_a_mask_inside_a_container_is_not_dropped(x):
+    with pytest.raises(TypeError, match=naming("x", "mask")):
+        fastnorm.mvn(x, axis=-1)
+
+
+def test_a_mask_inside_dask_is_not_dropped():
+    lazy = pytest.importorskip("dask.array").from_array(GAP)
+    for x in lazy, [lazy]:
+        with pytest.raises(TypeError, match=naming("x", "mask")):
+            fastnorm.mvn(x, axis=-1)
+
+
+def test_a_container_of_other_things_is_named_with_a_way_out():
+    class Nifti1Image:
+        def get_fdata(self): ...
+
+    for x, message in [
+        (pytest.importorskip("scipy.sparse").eye_array(3).tocsr(), r"csr_array.*x\.toarray\(\)"),
+        (pytest.importorskip("pandas").DataFrame({"a": [1], "b": "x"}), "DataFrame.*select_dtypes"),
+        (Nifti1Image(), r"Nifti1Image.*x\.get_fdata\(\)"),
+        ({1: 2}, "dict.*pass a NumPy"),
+    ]:
+        with pytest.raises(TypeError, match=f"^x is a {message}"):
+            fastnorm.layer_norm(x)
+
+
+@pytest.mark.parametrize("count", [0.5, -1, np.nan, np.inf, 2.0**63])
+def test_a_count_is_a_whole_number(count):
+    for given in count, np.full(4, count):
+        refused("batch_norm:moments", {"moments.count": given}, ValueError, "^moments.count.*whole")
+        refused("batch_norm_backward:sums", {"sums.count": given}, ValueError, "^sums.count.*whole")
+        with pytest.raises(ValueError, match=r"^parts\[1\].count.*whole"):
+            fastnorm.merge_moments([PART, fastnorm.Moments(given, PART.mean, PART.var)])
+        with pytest.raises(ValueError, match=r"count.*whole"):
+            fastnorm.GradSums(1, PART.mean, PART.var) + fastnorm.GradSums(
+                given, PART.mean, PART.var
+            )
 
 
 def test_a_producer_that_fails_is_named():

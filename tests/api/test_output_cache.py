@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fastnorm
-from fastnorm._cpu.outputs import held_bytes
+from fastnorm._arrays.outputs import held_bytes
 from tests.support.bounds import assert_same_bits
 from tests.support.calls import values
 

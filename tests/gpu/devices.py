@@ -9,9 +9,8 @@ from unittest import mock
 
 import numpy as np
 
-from fastnorm._arrays import LIBRARIES
+from fastnorm._arrays.libraries import LIBRARIES
 from fastnorm._arrays.ndarrays import CuPy
-from fastnorm._cpu import replay
 from fastnorm._gpu import backend, compiler, import_cupy
 from fastnorm._gpu.plan import Options
 from fastnorm._gpu.walk import Layout, Tuning
@@ -43,15 +42,8 @@ class Gpu(Device):
     def __init__(self, kind, name, tuning):
         self.kind, self.name, self.tuning = kind, f"{name}-{tuning}", TUNINGS[tuning]
 
-    @contextmanager
     def active(self):
-        """A replay would keep the plan and the kernels of another device."""
-        replay.forget()
-        try:
-            with mock.patch.object(backend, "TUNING", self.tuning):
-                yield
-        finally:
-            replay.forget()
+        return mock.patch.object(backend, "TUNING", self.tuning)
 
 
 class Emulated(Gpu):

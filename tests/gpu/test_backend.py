@@ -1,7 +1,6 @@
 """The way from a public function to a launch: CuPy's own arrays, devices, and missing pieces."""
 
 import ctypes
-import inspect
 import re
 import sys
 from contextlib import nullcontext
@@ -12,8 +11,7 @@ import pytest
 
 import fastnorm
 from fastnorm import _codes
-from fastnorm._backend import Backend
-from fastnorm._gpu import backend, compiler, launcher
+from fastnorm._gpu import compiler, launcher
 from fastnorm._gpu.plan import Options, Variant
 from fastnorm._gpu.walk import Layout, divisor
 from tests.gpu.devices import Emulated, RealCuPy, RealTorch, gpu_count
@@ -40,12 +38,6 @@ def uncached():
     clear()
     yield
     clear()
-
-
-@each("name", ["forward", "backward", "requantize"])
-def test_the_signatures_are_the_protocols(name):
-    _, *wanted = inspect.signature(getattr(Backend, name)).parameters.values()
-    assert list(inspect.signature(getattr(backend, name)).parameters.values()) == wanted
 
 
 def test_the_call_is_packed_in_the_order_of_its_struct():
@@ -84,6 +76,13 @@ def test_work_goes_to_the_device_of_x(emulated, monkeypatch):
     y, stats = fastnorm.layer_norm(x, return_stats=True)
     assert current == [y.device.id] == [stats.rstd.device.id] == [1]
     assert current_device.get() == 0
+
+
+def test_another_alignment_gets_other_kernels(emulated):
+    memory = emulated.put(np.arange(68, dtype=np.float32))
+    for start in (0, 1, 4):
+        fastnorm.layer_norm(memory[start : start + 64])
+        assert emulated.launched[-1].options.aligned == (start != 1)
 
 
 @each("name", ["weight", "out", "mask"])

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from fastnorm._codes import Activation, DType, Scaling
-from fastnorm._gpu.plan import ABSENT, Options, Shape, plan_backward, plan_forward, plan_requantize
+from fastnorm._gpu.plan import ABSENT, Loops, Options, plan_backward, plan_forward, plan_requantize
 from fastnorm._gpu.walk import Tuning
 from tests.gpu.devices import KERNELS
 from tests.gpu.nvrtc import compile_source, compile_variant
@@ -19,7 +19,7 @@ NOWHERE = (0, 0, 0, 0, 0)
 
 
 def rows(length):
-    return Shape((4096, 1, 1, length, 1), (0, 0, 0, 1, 0), NOWHERE, length)
+    return Loops((4096, 1, 1, length, 1), (0, 0, 0, 1, 0), NOWHERE, length)
 
 
 def groups(samples, channels, pixels, *, last=False):
@@ -29,11 +29,11 @@ def groups(samples, channels, pixels, *, last=False):
         sizes, mask_strides = (samples, pixels, 32, channels, 1), (pixels, 1, 0, 0, 0)
     else:
         sizes, mask_strides = (samples, 1, 32, channels, pixels), (pixels, 0, 0, 0, 1)
-    return Shape(sizes, weight_strides, mask_strides, 32 * channels)
+    return Loops(sizes, weight_strides, mask_strides, 32 * channels)
 
 
 def batch(rows, channels, run):
-    return Shape((1, rows, channels, 1, run), (0, 0, 1, 0, 0), (0, run, 0, 0, 1), channels)
+    return Loops((1, rows, channels, 1, run), (0, 0, 1, 0, 0), (0, run, 0, 0, 1), channels)
 
 
 REGIMES = {

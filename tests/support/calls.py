@@ -4,13 +4,11 @@ A call is a dict of arguments by name. "stats.mean" stands for that field of `st
 """
 
 from dataclasses import fields, is_dataclass
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import fastnorm
-from fastnorm._task import Task
 from tests.support.bounds import assert_same_bits
 
 SHAPE = (3, 4, 5)
@@ -126,11 +124,6 @@ def run(call, given):
         if own and name not in plain:
             plain[name] = record(**own)
     return flattened(getattr(fastnorm, call.split(":")[0])(**plain))
-
-
-def replayed():
-    """A context in which a call fails unless it repeats an earlier one."""
-    return mock.patch.object(Task, "run", side_effect=AssertionError("it was planned again"))
 
 
 def flattened(result):

@@ -1,4 +1,4 @@
-// What every kernel is told about one call. fastnorm/_backend.py explains the fields.
+// What every kernel is told about one call. fastnorm/_call.pxd explains the fields.
 //
 // compiler.py joins these files, in its own order, after `namespace variant`: the constants of
 // plan.Variant. Tests on them fold away and UNROLLED loops leave every array in registers, so an

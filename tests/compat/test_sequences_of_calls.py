@@ -1,4 +1,4 @@
-"""A repeated operator skips its checks and planning, and must still act as a first call does."""
+"""No call of an operator leaves anything behind for the next."""
 
 import gc
 import weakref
@@ -6,9 +6,8 @@ import weakref
 import numpy as np
 import pytest
 
-from fastnorm._cpu import replay
 from fastnorm.compat import caffe2, mxnet
-from tests.support.calls import assert_same, flattened, on_host, replayed, values
+from tests.support.calls import assert_same, flattened, on_host, values
 
 X, C, G, NC, NG = (3, 4, 5), (4,), (2,), (3, 4), (3, 2)
 GROUPS = {"num_groups": 2, "output_mean_var": True}
@@ -62,18 +61,14 @@ def call(request, convert):
         results = operator(*inputs, **attributes, **({"grads": buffers} if buffers else {}))
         return flattened(results) + inputs + buffers
 
-    on_new_arrays(0)  # The very first tensor only introduces torch.
-    replay.forget()
     return on_new_arrays
 
 
-def test_a_replay_reads_and_writes_the_new_arrays_alone(call):
+def test_a_call_reads_and_writes_its_own_arrays_alone(call):
     expected = list(map(on_host, call(1)))
-    replay.forget()
     earlier = call(2)
     kept = list(map(on_host, earlier))
-    with replayed():
-        assert_same(list(map(on_host, call(1))), expected)
+    assert_same(list(map(on_host, call(1))), expected)
     assert_same(list(map(on_host, earlier)), kept)
 
 

@@ -124,42 +124,32 @@ functions.allocator.free = release
 cdef object handler = PyCapsule_New(&functions, "mem_handler", NULL)
 
 
-@cython.final
-cdef class Allocator:
-    """Makes uninitialized arrays of one shape and type, with dense strides given in elements."""
-
-    cdef cnp.npy_intp shape[MAX_RANK]
-    cdef cnp.npy_intp strides[MAX_RANK]
-    cdef int rank
-    cdef cnp.dtype dtype
-    cdef bint managed
-
-    def __init__(self, shape, strides, cnp.dtype dtype not None):
-        if len(shape) > MAX_RANK:
-            raise ValueError(f"an array may have {<int>MAX_RANK} axes, not {len(shape)}")
-        itemsize = size = (<object>dtype).itemsize
-        self.rank = len(shape)
-        self.dtype = dtype
-        for i, (length, stride) in enumerate(zip(shape, strides)):
-            self.shape[i] = length
-            self.strides[i] = stride * itemsize
-            size *= length
-        self.managed = size >= MANAGED_BYTES
-
-    def __call__(self):
-        if not self.managed:
-            return self.make()
-        previous = PyDataMem_SetHandler(handler)
-        try:
-            return self.make()
-        finally:
+cdef object new_array(int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, dtype):
+    cdef cnp.npy_intp steps[MAX_RANK]
+    cdef Py_ssize_t itemsize = (<cnp.dtype?>dtype).itemsize, size = itemsize
+    cdef int i
+    for i in range(rank):
+        steps[i] = strides[i] * itemsize
+        size *= shape[i]
+    previous = PyDataMem_SetHandler(handler) if size >= MANAGED_BYTES else None
+    try:
+        Py_INCREF(dtype)  # NumPy takes the reference.
+        return PyArray_NewFromDescr(
+            cnp.ndarray, <cnp.dtype>dtype, rank, <const cnp.npy_intp*>shape, steps, NULL, 0, NULL
+        )
+    finally:
+        if previous is not None:
             PyDataMem_SetHandler(previous)
 
-    cdef make(self):
-        Py_INCREF(self.dtype)  # NumPy takes the reference.
-        return PyArray_NewFromDescr(
-            cnp.ndarray, self.dtype, self.rank, self.shape, self.strides, NULL, 0, NULL
-        )
+
+def empty(shape, strides, dtype):
+    cdef Py_ssize_t sizes[MAX_RANK]
+    cdef Py_ssize_t steps[MAX_RANK]
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"an array may have {<int>MAX_RANK} axes, not {len(shape)}")
+    for i, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        sizes[i], steps[i] = size, stride
+    return new_array(len(shape), sizes, steps, dtype)
 
 
 def ask_for_huge_pages(uintptr_t start, size_t size):

@@ -3,38 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastnorm import _checks
+from fastnorm._arrays import View
 from fastnorm._codes import DType
-from fastnorm._ops.backward import backward
-from fastnorm._ops.norm import Norm
 from fastnorm._results import Stats
-from fastnorm._task import Step, Target, Task
-from fastnorm.compat._operands import Operands
+from fastnorm.compat._operator import Operator
+
+if TYPE_CHECKING:
+    from fastnorm._core import Norm
 
 GradReq = str | Sequence[str] | Mapping[str, str]
 Buffers = Sequence[Any] | Mapping[str, Any] | None
 
 INPUTS = ("data", "gamma", "beta")
-REQUESTS = {request: request for request in ("write", "add", "null")}
+MODES = {mode: mode for mode in ("write", "add", "null")}
 
 
-def in_order(grad_req: object, grads: object) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Three requests and three buffers, as tuples, which a replay can recognize."""
-    return (
-        (grad_req,) * 3 if isinstance(grad_req, str) else three(grad_req, "grad_req", "null"),
-        (None,) * 3 if grads is None else three(grads, "grads", None),
-    )
+class Gradients:
+    """Where the gradients of data, gamma and beta go."""
 
-
-class Requests:
     def __init__(
-        self, op: Operands, requests: Sequence[Any], buffers: Sequence[Any], gamma: Any, beta: Any
+        self, op: Operator, grad_req: object, grads: object, gamma: Any, beta: Any
     ) -> None:
         """`beta` is None if the operator's backward does not take it."""
-        self.op, self.buffers = op, buffers
-        self.requests = [_checks.choice(request, "grad_req", REQUESTS) for request in requests]
+        modes = (
+            (grad_req,) * 3 if isinstance(grad_req, str) else three(grad_req, "grad_req", "null")
+        )
+        self.op = op
+        self.modes = [_checks.choice(mode, "grad_req", MODES) for mode in modes]
+        self.buffers = (None,) * 3 if grads is None else three(grads, "grads", None)
         self.like = [
             op.x,
             op.accept(gamma, "gamma"),
@@ -42,52 +41,49 @@ class Requests:
         ]
         self.targets = [self.accept(0), self.accept(1), self.accept(2, any_type=beta is None)]
 
-    def accept(self, index: int, any_type: bool = False) -> Target | None:
-        request, buffer, like = self.requests[index], self.buffers[index], self.like[index]
-        if request == "add" and buffer is None:
+    def accept(self, index: int, any_type: bool = False) -> View | None:
+        mode, buffer, like = self.modes[index], self.buffers[index], self.like[index]
+        if mode == "add" and buffer is None:
             raise ValueError(
                 f"grads has no buffer for {INPUTS[index]}, but its grad_req is 'add', "
                 "which needs one"
             )
-        if request == "null" or buffer is None:
-            self.op.ignore(buffer)
+        if mode == "null" or buffer is None:
             return None
         dtype = None if any_type else like.float_type
         return self.op.accept_target(buffer, f"grads[{index}]", like.shape, dtype)
 
     def backward(
         self, norm: Norm, ograd: Any, stats: Stats, fold: Callable[[Any], Any] | None = None
-    ) -> Task:
+    ) -> tuple[Any, Any, Any]:
         """The kernel itself writes or adds data's gradient.
 
         The norm's weight and bias are float64, so that their gradients are rounded only once, when
         they are stored. `fold` brings these to gamma's shape.
         """
-        needs = tuple(request != "null" for request in self.requests)
+        needs = tuple(mode != "null" for mode in self.modes)
         out = self.buffers[0] if needs[0] else None
-        earlier = out if self.requests[0] == "add" else None
-        task = backward(norm, ograd, stats, needs, out, dtotal=earlier)
-        dx, dgamma, dbeta = task.results
-        return self.op.around(task, dx, self.vector(1, dgamma, fold), self.vector(2, dbeta, fold))
+        earlier = out if self.modes[0] == "add" else None
+        dx, dgamma, dbeta = norm.backward(ograd, stats, needs=needs, out=out, dtotal=earlier)
+        with self.op.active():
+            return dx, self.store(1, dgamma, fold), self.store(2, dbeta, fold)
 
-    def vector(self, index: int, grad: Any, fold: Callable[[Any], Any] | None) -> Any:
+    def store(self, index: int, grad: Any, fold: Callable[[Any], Any] | None) -> Any:
         """What is returned for gamma or beta. A `grad` of None stands for zeros."""
         op, target, like = self.op, self.targets[index], self.like[index]
-        if self.requests[index] == "null":
+        if self.modes[index] == "null":
             return None
         if grad is None:
             grad = op.filled(like.shape, 0, DType.FLOAT64)
-        buffer = target.array.obj if target else op.make(op.allocator(like.shape, like.float_type))
-        library = target.array.library if target else op.library
-        foreign, adds = library is not op.library, self.requests[index] == "add"
-
-        def deliver(destination: Any, values: Any) -> None:
-            values = fold(values) if fold else values
-            values = library.xp.from_dlpack(values) if foreign else values
-            library.assign(destination, values + destination if adds else values)
-
-        op.deliveries.append(Step(deliver, (buffer, grad)))
-        return target.given if target else buffer
+        elif fold:
+            grad = fold(grad)
+        if target is None:
+            return op.filled(like.shape, grad, like.float_type)
+        library = target.library
+        grad = grad if library is op.library else library.xp.from_dlpack(grad)
+        with library.activate(target.device):
+            library.assign(target.obj, grad + target.obj if self.modes[index] == "add" else grad)
+        return self.buffers[index]
 
 
 def three(value: object, name: str, default: object) -> tuple[Any, ...]:

@@ -1,20 +1,16 @@
-"""Fits an array's axes to the five loops that every kernel runs; _geometry.pxd draws them."""
+# Fits an array's axes to the five loops that every kernel runs; _call.pxd draws them.
+# From the includer: Part and MAX_PARTS.
 
 from fastnorm._call cimport CHANNEL, GROUP, LEVELS, ROW, RUN, SAMPLE, Level, Loops
 
-cdef enum:
-    MAX_RANK = 72  # NumPy's 64, and room for axes that a norm splits
 
-
-cdef bint fit(Axis* axes, int rank, Loops* loops) noexcept nogil:
+cdef bint fit(Part* axes, int rank, Loops* loops) noexcept nogil:
     """Assign axes, outermost in memory first, to levels. False if they alternate too often.
 
     A sample gets the same rows, channels and run alone as in a batch, and so the same bits.
     """
-    cdef Axis* long_axes[MAX_RANK]
+    cdef Part* long_axes[MAX_PARTS]
     cdef int count = 0, i
-    if rank > MAX_RANK:
-        return False
     for i in range(rank):
         axes[i].level = SAMPLE if axes[i].kept else RUN
         if axes[i].size != 1:
@@ -27,7 +23,7 @@ cdef bint fit(Axis* axes, int rank, Loops* loops) noexcept nogil:
     if skip_back(long_axes, rows, True) > 0:
         return False
 
-    cdef bint rows_free = tail == 0 or (tail == 1 and long_axes[0].batch)
+    cdef bint rows_free = tail == 0 or (tail == 1 and long_axes[0].axis == 0)
     if rows_free:
         rows = groups = tail
     elif groups == 0:
@@ -42,7 +38,7 @@ cdef bint fit(Axis* axes, int rank, Loops* loops) noexcept nogil:
     return True
 
 
-cdef void split_tail(Axis** axes, int count, bint rows_free) noexcept nogil:
+cdef void split_tail(Part** axes, int count, bint rows_free) noexcept nogil:
     """Share the innermost reduced axes among run, channel and, if it is free, row."""
     cdef int run = count, channels
     while run > 0 and not axes[run - 1].weighted:
@@ -57,7 +53,7 @@ cdef void split_tail(Axis** axes, int count, bint rows_free) noexcept nogil:
     assign(axes, channels, run, CHANNEL)
 
 
-cdef void measure(Axis** axes, int count, Loops* loops) noexcept nogil:
+cdef void measure(Part** axes, int count, Loops* loops) noexcept nogil:
     cdef Py_ssize_t mask_size = 1
     cdef bint weighted, masked
     cdef int level, i
@@ -78,46 +74,24 @@ cdef void measure(Axis** axes, int count, Loops* loops) noexcept nogil:
             mask_size *= loops.size[level]
 
 
-cdef inline bint alike(const Axis* a, const Axis* b) noexcept nogil:
+cdef inline bint alike(const Part* a, const Part* b) noexcept nogil:
     return a.weighted == b.weighted and a.masked == b.masked
 
 
-cdef int skip_back(Axis** axes, int end, bint kept) noexcept nogil:
+cdef int skip_back(Part** axes, int end, bint kept) noexcept nogil:
     while end > 0 and axes[end - 1].kept == kept:
         end -= 1
     return end
 
 
-cdef int skip_alike(Axis** axes, int end) noexcept nogil:
+cdef int skip_alike(Part** axes, int end) noexcept nogil:
     cdef int start = end
     while start > 0 and alike(axes[start - 1], axes[end - 1]):
         start -= 1
     return start
 
 
-cdef void assign(Axis** axes, int start, int end, Level level) noexcept nogil:
+cdef void assign(Part** axes, int start, int end, Level level) noexcept nogil:
     cdef int i
     for i in range(start, end):
         axes[i].level = level
-
-
-cdef class Geometry:
-    """The five loops of one call. `levels` says which loop took each axis."""
-
-    @staticmethod
-    def fit(axes):
-        """Fit (size, kept, weighted, masked, batch) tuples; None if the array needs a copy."""
-        cdef Axis fitted[MAX_RANK]
-        cdef Geometry self = Geometry.__new__(Geometry)
-        if len(axes) > MAX_RANK:
-            raise ValueError(f"an array may have at most {<int>MAX_RANK} axes, not {len(axes)}")
-        for i, (size, kept, weighted, masked, batch) in enumerate(axes):
-            fitted[i] = Axis(size, bool(kept), bool(weighted), bool(masked), bool(batch), SAMPLE)
-        if not fit(fitted, len(axes), &self.loops):
-            return None
-        self.sizes = tuple(self.loops.size)
-        self.weight_strides = tuple(self.loops.weight_stride)
-        self.mask_strides = tuple(self.loops.mask_stride)
-        self.weight_size = self.loops.weight_size
-        self.levels = tuple([<int>fitted[i].level for i in range(len(axes))])
-        return self

@@ -1,0 +1,58 @@
+"""Work on small arrays, such as statistics, in the library and on the device of a call's x."""
+
+from __future__ import annotations
+
+import math
+from contextlib import AbstractContextManager
+from numbers import Real
+from typing import Any
+
+from fastnorm import _checks
+from fastnorm._arrays.base import CPU, Library, Shape
+from fastnorm._arrays.views import Operands
+from fastnorm._codes import DType
+
+
+class Arithmetic(Operands):
+    def __init__(self, x: object, name: str) -> None:
+        super().__init__(x, name)
+        self.library = self.x.library
+
+    def active(self) -> AbstractContextManager[Any]:
+        """The context for any operation on the arrays."""
+        return self.library.activate(self.x.device)
+
+    def filled(
+        self, shape: Shape, values: Any, dtype: DType, library: Library | None = None
+    ) -> Any:
+        """A new array in C order."""
+        strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
+        with self.active():
+            obj = (library or self.library).empty(shape, strides, dtype, self.x.device)
+            obj[...] = values
+        return obj
+
+    def small(self, obj: object, name: str, shape: Shape, dtype: DType = DType.FLOAT64) -> Any:
+        """An input's values in x's library. It may be the input itself, so only read it."""
+        array = self.accept(obj, name, shape)
+        ready = array.native and array.dtype == dtype and array.pointer % array.itemsize == 0
+        if ready and array.library is self.library:
+            return array.obj
+        copy = self.filled(shape, array.obj, dtype, array.library)
+        with self.active():
+            return copy if array.library is self.library else self.library.xp.from_dlpack(copy)
+
+    def counts(self, obj: object, name: str, shape: Shape) -> Any:
+        """As `small`, in int64. One number may stand for them all."""
+        if isinstance(obj, Real):
+            return self.filled(shape, _checks.count(obj, name), DType.INT64)
+        array = self.accept(obj, name, shape)
+        counts = self.small(array, name, shape, DType.INT64)
+        if array.device == CPU:  # To look at a GPU's values would be to wait for it.
+            exact = array.spelling == "int64"
+            wrong = (
+                counts < 0 if exact else (counts < 0) | (counts != self.small(array, name, shape))
+            )
+            if wrong.any():
+                raise ValueError(f"{name} must hold whole numbers, 0 or more")
+        return counts

@@ -1,0 +1,86 @@
+"""Which library an argument belongs to. What belongs to none becomes NumPy's, or CuPy's."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+
+from fastnorm._arrays.base import Library
+from fastnorm._arrays.ndarrays import CuPy, NumPy, import_cupy
+
+NUMPY = NumPy(numpy)
+LIBRARIES: dict[type, Library] = {numpy.ndarray: NUMPY}
+DLPACK_ON_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
+DEEPEST = 64  # NumPy refuses a sequence that is nested further
+# The methods by which SciPy, NiBabel and pandas objects give their numbers.
+WAYS_OUT = {"toarray": "()", "get_fdata": "()", "select_dtypes": '("number").astype(float)'}
+
+
+def library_of(obj: object) -> Library | None:
+    for kind, library in list(LIBRARIES.items()):
+        if isinstance(obj, kind):
+            return library
+    if (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor):
+        from fastnorm._arrays.tensors import Torch
+
+        return LIBRARIES.setdefault(torch.Tensor, Torch())
+    if (cupy := sys.modules.get("cupy")) and isinstance(obj, cupy.ndarray):
+        return LIBRARIES.setdefault(cupy.ndarray, CuPy(cupy))
+    return None
+
+
+def adopt(obj: Any, name: str) -> Any:
+    """A NumPy or CuPy array of what is neither, nor a tensor."""
+    kind = type(obj).__name__
+    if obj is None:
+        raise TypeError(f"{name} is None, but must be an array")
+    if type(obj).__module__.startswith("torch.fx"):
+        raise TypeError(f"{name} is a {kind} of a symbolic trace: use fastnorm.torch")
+    refuse_mask(obj, name)
+    try:
+        array = converted(obj)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{name} is a {kind} that cannot be read as an array: {error}") from error
+    if array.dtype.kind in "OSUT":
+        ways = [f"{name}.{way}{rest}" for way, rest in WAYS_OUT.items() if hasattr(obj, way)]
+        raise TypeError(
+            f"{name} is a {kind}, which NumPy reads as {array.dtype.name}, not as numbers: "
+            f"pass {ways[0] if ways else 'a NumPy, CuPy or torch array of numbers'}"
+        )
+    return array
+
+
+def converted(obj: Any) -> Any:
+    if hasattr(obj, "__dlpack_device__") and obj.__dlpack_device__()[0] in DLPACK_ON_CUDA:
+        return import_cupy().from_dlpack(obj)
+    if hasattr(obj, "__cuda_array_interface__"):
+        return import_cupy().asarray(obj)
+    # __array__ comes first, as NumPy's DLPack has no bfloat16.
+    if hasattr(obj, "__dlpack__") and not hasattr(obj, "__array__"):
+        return numpy.from_dlpack(obj)
+    return numpy.asanyarray(obj)
+
+
+def refuse_mask(obj: object, name: str) -> None:
+    if carries_mask(obj):
+        raise TypeError(
+            f"{name} is a {type(obj).__name__} with a mask, as in numpy.ma, which would be "
+            "ignored: pass the plain values, and mask= (true where valid) where it is taken"
+        )
+
+
+def carries_mask(obj: Any, depth: int = 0) -> bool:
+    """Conversion to an array drops the mask of a list's items, and of a Dask array's chunks."""
+    kind = type(obj)
+    if isinstance(getattr(kind, "mask", None), property):
+        return obj.mask is not None
+    if depth == DEEPEST or isinstance(obj, numpy.ndarray | str | bytes | memoryview | range):
+        return False
+    if isinstance(obj, Sequence):
+        plain = set(map(type, obj)) <= {float, int, bool, numpy.ndarray}
+        return not plain and any(carries_mask(item, depth + 1) for item in obj)
+    inner = getattr(obj, "_meta", None)  # Dask's empty example of a chunk
+    return inner is not None and carries_mask(inner, depth + 1)

@@ -1,0 +1,95 @@
+# Reads a torch tensor: an ordinary one through DLPack's C functions, any other by its attributes.
+# From the includer: View, Element, element_called, find_extent and read_description.
+
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+cdef enum:
+    DLPACK_CPU = 1
+    DLPACK_CUDA = 2
+
+
+# DLPack 1.3's tensor, and its table of functions that read one without making a capsule.
+cdef struct DLTensor:
+    char* data
+    int32_t device_type, device_id, ndim
+    uint8_t code, bits
+    uint16_t lanes
+    int64_t* shape
+    int64_t* strides
+    uint64_t byte_offset
+
+
+cdef struct DLPackExchange:
+    uint32_t major, minor
+    void* unused[4]
+    int (*view)(PyObject* tensor, DLTensor* view) except -1
+
+
+cdef object TORCH = object(), Tensor = None, Parameter = None, is_grad_enabled, forward_ad
+cdef const DLPackExchange* exchange
+cdef dict torch_elements = {}  # by DLPack's code and bits
+
+
+cdef meet_torch(library):
+    global TORCH, Tensor, Parameter, is_grad_enabled, forward_ad, exchange
+    torch = library.xp
+    is_grad_enabled, forward_ad = torch.is_grad_enabled, torch.autograd.forward_ad
+    TORCH = library
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ == "PyCapsule":  # Under an older torch, no tensor counts as plain.
+        exchange = <const DLPackExchange*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+        if exchange.major == 1 and exchange.view != NULL:
+            Tensor, Parameter = torch.Tensor, torch.nn.Parameter
+
+
+cdef inline bint is_plain_tensor(obj) noexcept:
+    return type(obj) is Tensor or type(obj) is Parameter
+
+
+cdef bint read_by_dlpack(View array, str name) except -1:
+    """False if the tensor needs a closer look."""
+    cdef DLTensor found
+    cdef int i
+    tensor = array.obj
+    if (tensor.requires_grad and is_grad_enabled()) or tensor.is_neg():
+        return False
+    try:
+        exchange.view(<PyObject*>tensor, &found)
+    except (BufferError, RuntimeError):
+        return False
+    if found.data == NULL or found.ndim > MAX_AXES or forward_ad._current_level >= 0:
+        return False
+    if found.device_type != DLPACK_CPU and found.device_type != DLPACK_CUDA:
+        return False
+    key = found.code << 8 | found.bits
+    element = torch_elements.get(key)
+    if element is None:
+        spelling = array.library.describe(tensor, name).spelling
+        element = torch_elements[key] = element_called(spelling, name)
+    array.element, array.rank = <Element>element, found.ndim
+    array.pointer, array.native = <uintptr_t>found.data + found.byte_offset, array.element.readable
+    array.device = HOST if found.device_type == DLPACK_CPU else found.device_id
+    for i in range(found.ndim):
+        array.sizes[i], array.steps[i] = found.shape[i], found.strides[i] * array.element.size
+    find_extent(array)
+    return True
+
+
+cdef int read_tensor(View array, str name) except -1:
+    cdef uintptr_t base
+    if array.library is not TORCH:
+        meet_torch(array.library)
+    if not (is_plain_tensor(array.obj) and read_by_dlpack(array, name)):
+        read_description(array, name)
+    if array.start == array.stop:
+        return 0
+    # A tensor keeps its shape when its storage is freed or shrunk, as FSDP does.
+    base = array.pointer - <uintptr_t>array.obj.storage_offset() * array.element.size
+    if not base or array.stop > base + <uintptr_t>array.obj.untyped_storage().nbytes():
+        raise ValueError(
+            f"{name} has shape {array.shape}, but has no memory behind all of it: its storage has "
+            "been freed or shrunk, or it stands for a traced value, which needs fastnorm.torch"
+        )
+    return 0

@@ -1,0 +1,46 @@
+cimport cython
+from libc.stdint cimport uintptr_t
+
+from fastnorm._call cimport DType
+
+cdef enum:
+    MAX_AXES = 64
+    HOST = -1  # the device that Python code calls CPU
+
+
+@cython.final
+cdef class Element:
+    cdef str spelling
+    cdef DType dtype  # float_type, if no kernel reads this type
+    cdef DType float_type  # what it computes as
+    cdef Py_ssize_t size
+    cdef bint readable
+
+
+@cython.final
+cdef class View:
+    cdef readonly object obj  # the library's own array, which keeps the memory alive
+    cdef readonly object library
+    cdef readonly uintptr_t pointer
+    cdef readonly int device
+    cdef readonly bint native  # its memory holds its values as `dtype`, in native byte order
+    cdef readonly bint writable
+    cdef Element element
+    cdef int rank
+    cdef Py_ssize_t sizes[MAX_AXES]
+    cdef Py_ssize_t steps[MAX_AXES]  # in bytes
+    cdef uintptr_t start, stop  # of its memory; equal if it is empty
+
+    cdef bint has_shape(self, int rank, const Py_ssize_t* shape) noexcept
+
+
+cdef class Operands:
+    cdef readonly View x
+    cdef list targets  # (name, view)
+
+    cdef View take(self, obj, str name, int rank, const Py_ssize_t* shape)
+    cdef View take_target(self, obj, str name, int rank, const Py_ssize_t* shape, int dtype)
+
+
+cpdef View view(obj, str name)
+cdef tuple as_tuple(int count, const Py_ssize_t* values)

@@ -1,0 +1,55 @@
+from collections.abc import Sequence
+from typing import Any
+
+from fastnorm._codes import DType
+from fastnorm._results import Grads, GradSums, Moments, Stats
+
+class Norm:
+    def forward(
+        self,
+        *,
+        out: object = None,
+        return_stats: bool = False,
+        moments: Moments | None = None,
+        running_mean: object = None,
+        running_var: object = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        unbiased: bool = True,
+        any_momentum: bool = False,
+        residual: object = None,
+        total_out: object = None,
+        ddof: float = 0,
+        skips_nan: bool = False,
+        dtype: DType | None = None,
+    ) -> Any: ...
+    def moments(self, *, skips_nan: bool = False) -> Moments: ...
+    def backward(
+        self,
+        dy: object,
+        stats: Stats,
+        *,
+        needs: Sequence[bool] = (True, True, True),
+        out: object = None,
+        dtotal: object = None,
+        sums: GradSums | None = None,
+    ) -> Grads: ...
+    def grad_sums(self, dy: object, stats: Stats) -> GradSums: ...
+    def requantize(self) -> Any: ...
+
+def define(
+    operator: str,
+    x: object,
+    weight: object = None,
+    bias: object = None,
+    *,
+    axis: int | Sequence[int] | None = -1,
+    channel_axis: int = 1,
+    num_groups: int | None = None,
+    mask: object = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    eps: float = 0.0,
+    normalize_variance: bool = True,
+    eps_mode: str = "inside_sqrt",
+) -> Norm: ...

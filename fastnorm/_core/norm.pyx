@@ -1,0 +1,263 @@
+"""The Python entry: reads a call's arguments into a request, words its faults, and runs it."""
+
+cimport cython
+from cpython.object cimport PyObject_GenericSetAttr
+from libc.stdint cimport int64_t, uint8_t
+
+from fastnorm._call cimport (
+    BOOL, FLOAT32, FLOAT64, IDENTITY, INT8, INT16, INT64, UINT8, UINT16, UNSCALED, Buffer,
+    Call, DType, Scaling,
+)
+from fastnorm._core cimport request as steps
+from fastnorm._core.request cimport BIAS, FULL, MASK, STATISTIC, WEIGHT, Request, Role, wider
+from fastnorm._cpu cimport driver
+
+from fastnorm._arrays import Arithmetic
+from fastnorm._results import Grads, GradSums, Moments, Stats
+
+include "options.pxi"
+include "binding.pxi"
+include "dispatch.pxi"
+include "definition.pxi"
+
+
+@cython.final
+cdef class Norm(Definition):
+    """A defined norm, ready for one of its passes."""
+
+    def forward(
+        self, *, out=None, return_stats=False, moments=None, running_mean=None, running_var=None,
+        training=False, momentum=0.1, unbiased=True, any_momentum=False, residual=None,
+        total_out=None, double ddof=0, bint skips_nan=False, dtype=None,
+    ):
+        """y, then the total if there is a residual, then the Stats if they are wanted."""
+        cdef Call* call = &self.request.call
+        cdef DType y_type = self.x.element.float_type if dtype is None else dtype
+        cdef bint wants_stats = flag(return_stats, "return_stats")
+        cdef bint updates = flag(training, "training")
+        cdef double rate = real(momentum, "momentum")
+        steps.take_running(
+            &self.request, running_mean is not None, running_var is not None,
+            0 if any_momentum else rate, flag(unbiased, "unbiased"),
+        )
+        self.check(momentum)
+        call.momentum, call.ddof, call.skips_nan = rate, ddof, skips_nan
+        self.start(reads_integers=residual is None)
+
+        if moments is not None:
+            expect(moments, "moments", Moments)
+            call.given_mean = self.read_floats(moments.mean, "moments.mean", STATISTIC)
+            call.given_var = self.read_floats(moments.var, "moments.var", STATISTIC)
+            call.given_count = self.read_counts(moments.count, "moments.count")
+        if residual is not None:
+            call.residual = self.read_floats(residual, "residual", FULL)
+        if running_mean is not None:
+            self.bind_running(running_mean, running_var, updates)
+
+        results = y = self.output(out, "out", y_type, &call.y)
+        if residual is not None:
+            y_type = wider(call.x.dtype, call.residual.dtype)
+            results = y, self.output(total_out, "total_out", y_type, &call.total)
+        if wants_stats:
+            stats = self.create_stats()
+            results = (y, stats) if residual is None else (*results, stats)
+        self.run(driver.forward, "forward")
+        return results
+
+    def moments(self, *, bint skips_nan=False):
+        """The first half of a forward pass."""
+        cdef Call* call = &self.request.call
+        call.skips_nan = skips_nan
+        self.start(reads_integers=True)
+        result = Moments(
+            self.create_statistic(INT64, <void**>&call.count),
+            self.create_statistic(FLOAT64, <void**>&call.mean),
+            self.create_statistic(FLOAT64, <void**>&call.var),
+        )
+        self.run(driver.forward, "forward")
+        return result
+
+    def backward(self, dy, stats, *, needs=(True, True, True), out=None, dtotal=None, sums=None):
+        """`dtotal` is added to dx."""
+        cdef Call* call = &self.request.call
+        needs_dx, needs_dweight, needs_dbias = three_flags(needs)
+        if out is not None and not needs_dx:
+            raise ValueError("out is given to receive dx, but needs[0] is False")
+        self.start_backward(dy, stats, ())
+        if dtotal is not None:
+            call.dtotal = self.read_floats(dtotal, "dtotal", FULL)
+        if sums is not None:
+            expect(sums, "sums", GradSums)
+            call.given_dy = self.read_doubles(sums.dy, "sums.dy")
+            call.given_dy_xhat = self.read_doubles(sums.dy_xhat, "sums.dy_xhat")
+            call.given_count = self.read_counts(sums.count, "sums.count")
+
+        dx = dweight = dbias = None
+        if needs_dx:
+            dx = self.output(out, "out", call.x.dtype, &call.dx)
+        if needs_dweight and self.weight is not None:
+            dweight = self.create(WEIGHT, call.weight.dtype, &call.dweight)
+        if needs_dbias and self.bias is not None:
+            dbias = self.create(BIAS, call.bias.dtype, &call.dbias)
+        self.run(driver.backward, "backward")
+        return new_tuple(Grads, (dx, dweight, dbias))
+
+    def grad_sums(self, dy, stats):
+        """The first half of batch norm's backward pass."""
+        cdef Call* call = &self.request.call
+        steps.take_parameter(&self.request, WEIGHT, False)
+        steps.take_parameter(&self.request, BIAS, False)
+        # The parameters reach these sums only through an activation.
+        self.start_backward(dy, stats, ("weight", "bias") if call.activation == IDENTITY else ())
+        result = GradSums(
+            self.create_statistic(INT64, <void**>&call.count),
+            self.create(BIAS, FLOAT64, &call.dbias),
+            self.create(WEIGHT, FLOAT64, &call.dweight),
+        )
+        self.run(driver.backward, "backward")
+        return result
+
+    def requantize(self):
+        """int8 or uint8 to int8, with a float32 weight and bias. _call.pxd gives the formula."""
+        cdef Call* call = &self.request.call
+        self.plan()
+        call.x = self.read(self.x, FULL, UINT8 if self.x.element.dtype == UINT8 else INT8)
+        call.weight = self.read(self.weight, WEIGHT, FLOAT32)
+        call.bias = self.read(self.bias, BIAS, FLOAT32)
+        y = self.create(FULL, INT8, &call.y)
+        self.run(driver.requantize, "requantize")
+        return y
+
+    cdef plan(self):
+        assert self.held is None, "a Norm serves one pass"
+        self.held = []
+        steps.plan(&self.request, self.x.steps)
+
+    cdef start(self, bint reads_integers):
+        """Plan, and bind the arrays that define the norm."""
+        cdef Call* call = &self.request.call
+        cdef DType dtype = self.x.element.dtype
+        if not (reads_integers and (dtype == UINT8 or dtype == INT16 or dtype == UINT16)):
+            dtype = self.x.element.float_type
+        self.plan()
+        call.x = self.read(self.x, FULL, dtype)
+        if self.weight is not None:
+            call.weight = self.read(self.weight, WEIGHT, self.weight.element.float_type, True)
+        if self.bias is not None:
+            call.bias = self.read(self.bias, BIAS, self.bias.element.float_type, True)
+        if self.mask is not None:
+            call.mask = <uint8_t*>self.read(self.mask, MASK, BOOL).data
+
+    cdef start_backward(self, dy, stats, tuple immaterial):
+        cdef Call* call = &self.request.call
+        expect(stats, "stats", Stats, " that the forward call returns with return_stats=True")
+        then, now = stats._origin, self.origin()
+        if then is not None and then != now:
+            for (name, earlier), (_, value) in zip(then, now):
+                if earlier != value and name not in immaterial:
+                    raise ValueError(
+                        f"{name} is {value!r} here, but was {earlier!r} in the forward call that "
+                        "made stats: the gradient would be wrong"
+                    )
+        if not call.centred and stats.mean is not None:
+            raise ValueError("stats.mean is given, but must be None for RMS norm")
+        self.start(reads_integers=False)
+        call.dy = self.read_floats(dy, "dy", FULL)
+        if call.centred:
+            call.mean = self.read_doubles(stats.mean, "stats.mean")
+        call.rstd = self.read_doubles(stats.rstd, "stats.rstd")
+        call.frozen = flag(stats.frozen, "stats.frozen")
+
+    cdef bind_running(self, given_mean, given_var, bint updates):
+        cdef Call* call = &self.request.call
+        cdef View mean, var
+        if updates:
+            mean = self.target(given_mean, "running_mean", STATISTIC, -1)
+            var = self.target(given_var, "running_var", STATISTIC, -1)
+            call.running_mean = self.write(mean, STATISTIC, True)
+            call.running_var = self.write(var, STATISTIC, True)
+            return
+        mean = self.input(given_mean, "running_mean", STATISTIC)
+        var = self.input(given_var, "running_var", STATISTIC)
+        if call.given_var.data == NULL:
+            call.given_mean = self.read(mean, STATISTIC, mean.element.float_type, True)
+            call.given_var = self.read(var, STATISTIC, var.element.float_type, True)
+
+    cdef Buffer read_floats(self, obj, str name, Role role) except *:
+        cdef View array = self.input(obj, name, role)
+        return self.read(array, role, array.element.float_type)
+
+    cdef double* read_doubles(self, obj, str name) except NULL:
+        return <double*>self.read(self.input(obj, name, STATISTIC), STATISTIC, FLOAT64).data
+
+    cdef int64_t* read_counts(self, obj, str name) except NULL:
+        counts = Arithmetic(self.x, "x").counts(obj, name, self.shape(STATISTIC))
+        return <int64_t*>self.read(view(counts, name), STATISTIC, INT64).data
+
+    cdef create_statistic(self, DType dtype, void** field):
+        cdef Buffer buffer
+        result = self.create(STATISTIC, dtype, &buffer)
+        field[0] = buffer.data
+        return result
+
+    cdef create_stats(self):
+        """The dataclass's own constructor would take as long as a small kernel."""
+        cdef Call* call = &self.request.call
+        stats = new_object(Stats)
+        mean = self.create_statistic(FLOAT64, <void**>&call.mean) if call.centred else None
+        PyObject_GenericSetAttr(stats, "mean", mean)
+        PyObject_GenericSetAttr(stats, "rstd", self.create_statistic(FLOAT64, <void**>&call.rstd))
+        PyObject_GenericSetAttr(stats, "frozen", call.given_var.data != NULL)
+        PyObject_GenericSetAttr(stats, "_origin", self.origin())
+        return stats
+
+    cdef run(self, Driver on_cpu, str on_gpu):
+        dispatch(&self.request.call, self.x, on_cpu, on_gpu)
+        self.deliver()
+
+
+cdef object new_object = object.__new__, new_tuple = tuple.__new__
+
+
+cdef expect(value, str name, kind, str source=""):
+    if not isinstance(value, kind):
+        wanted = f"{'the' if source else 'a'} fastnorm.{kind.__name__}{source}"
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be {wanted}")
+
+
+def define(
+    str operator, x, weight=None, bias=None, *, axis=-1, channel_axis=1, num_groups=None,
+    mask=None, activation=None, negative_slope=0.01, eps=0.0, normalize_variance=True,
+    eps_mode="inside_sqrt",
+):
+    """The norm called `operator`, of x. It ignores the options that it does not have."""
+    cdef Norm norm = Norm.__new__(Norm)
+    cdef Request* request = &norm.request
+    norm.operator, norm.x = operator, view(x, "x")
+    steps.begin(request, norm.x.rank, norm.x.sizes)
+    norm.check(norm.x)
+    if operator == "layer_norm" or operator == "rms_norm" or operator == "mvn":
+        norm.over_axes(axis)
+    else:
+        norm.over_channels(channel_axis, num_groups)
+    request.call.centred = operator != "rms_norm"
+    steps.take_eps(request, real(eps, "eps"))
+    norm.check(eps)
+    if operator == "mvn":
+        request.call.scaling = <Scaling>choice(eps_mode, "eps_mode", EPS_MODES)
+        norm.eps_mode = eps_mode
+        if not flag(normalize_variance, "normalize_variance"):
+            request.call.scaling = UNSCALED
+    norm.activation = activation
+    steps.take_activation(
+        request, choice(activation, "activation", ACTIVATIONS),
+        real(negative_slope, "negative_slope"),
+    )
+    norm.check(negative_slope)
+    if weight is not None:
+        norm.weight = norm.take_parameter(weight, "weight", WEIGHT)
+    if bias is not None:
+        norm.bias = norm.take_parameter(bias, "bias", BIAS)
+    if mask is not None:
+        norm.take_mask(mask)
+    return norm
