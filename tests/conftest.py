@@ -1,5 +1,10 @@
-"""A test that takes `device` runs on each device chosen by --device, and is marked `kernel`."""
+"""A test that takes `device` runs on each device chosen by --device, and is marked `kernel`.
 
+The emulator's tunings are slow, so they share out a test's cases, unless --grid is given.
+"""
+
+import zlib
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -17,6 +22,8 @@ MARKERS = {
     "cpu_only": "takes `device`, but concerns the CPU alone",
 }
 
+FEW_CASES = 8  # A test with fewer runs whole on every device.
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -30,6 +37,7 @@ def pytest_addoption(parser):
         default=[],
         help="run the shared tests on this device or kind of device (cpu, avx2, ...); repeatable",
     )
+    parser.addoption("--grid", action="store_true", help="run every case on every device")
     parser.addoption("--huge", action="store_true", help="also run the tests over 2^31 elements")
     parser.addoption(
         "--shard", default="0/1", metavar="I/N", help="run every Nth test, from the Ith"
@@ -57,6 +65,15 @@ def suits(device, test):
     return not (device.slow and any(map(test.get_closest_marker, ("large", "huge"))))
 
 
+def is_in_turn(device, test, cases):
+    """Each case goes to one tuning. A hash, unlike a count, cannot fall in step with a parameter."""
+    sharing = [each for each in chosen_devices(test.config) if each.kind == "emulator"]
+    if device not in sharing or test.config.getoption("--grid") or cases < FEW_CASES:
+        return True
+    case = test.name.replace(device.name, "")
+    return device is sharing[zlib.crc32(case.encode()) % len(sharing)]
+
+
 @pytest.hookimpl(trylast=True)  # The device varies fastest, so that one reference serves them all.
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
@@ -69,11 +86,17 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(trylast=True)  # after -m and -k, so that the shards are even
 def pytest_collection_modifyitems(config, items):
+    def device_of(test):
+        return test.callspec.params.get("device") if hasattr(test, "callspec") else None
+
+    cases = Counter((test.nodeid.partition("[")[0], device_of(test)) for test in items)
+
     def wanted(test):
         if test.get_closest_marker("huge") and not config.getoption("--huge"):
             return False
-        device = test.callspec.params.get("device") if hasattr(test, "callspec") else None
-        return device is None or suits(device, test)
+        device = device_of(test)
+        count = cases[test.nodeid.partition("[")[0], device]
+        return device is None or (suits(device, test) and is_in_turn(device, test, count))
 
     config.hook.pytest_deselected(items=[test for test in items if not wanted(test)])
     first, step = map(int, config.getoption("--shard").split("/"))

@@ -61,8 +61,5 @@ class Library(ABC):
         """Work on the device and its current stream, as silent about NaN as the kernels are."""
         return numpy.errstate(all="ignore")
 
-    def refuse_tracers(self, name: str) -> None:  # noqa: B027
-        """Raise if something records this library's operations, since it would miss a kernel."""
-
     def note_write(self, obj: Any) -> None:  # noqa: B027
         """A kernel wrote to one of the caller's arrays."""

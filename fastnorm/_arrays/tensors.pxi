@@ -5,6 +5,12 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
+from fastnorm._call cimport DType
+
+from fastnorm._arrays.outputs import HUGE_BYTES
+
+cdef size_t LARGE = HUGE_BYTES
+
 cdef enum:
     DLPACK_CPU = 1
     DLPACK_CUDA = 2
@@ -27,16 +33,22 @@ cdef struct DLPackExchange:
     int (*view)(PyObject* tensor, DLTensor* view) except -1
 
 
-cdef object TORCH = object(), Tensor = None, Parameter = None, is_grad_enabled, forward_ad
+cdef object TORCH = object(), Tensor = None, Parameter = None
+# Each lookup of these would cost a few percent of a small call.
+cdef object is_grad_enabled, is_neg, storage_offset, untyped_storage, empty_like, forward_ad
+cdef tuple signs_of_tracing
 cdef const DLPackExchange* exchange
 cdef dict torch_elements = {}  # by DLPack's code and bits
 
 
 cdef meet_torch(library):
-    global TORCH, Tensor, Parameter, is_grad_enabled, forward_ad, exchange
+    global TORCH, Tensor, Parameter, exchange, signs_of_tracing
+    global is_grad_enabled, is_neg, storage_offset, untyped_storage, empty_like, forward_ad
     torch = library.xp
     is_grad_enabled, forward_ad = torch.is_grad_enabled, torch.autograd.forward_ad
-    TORCH = library
+    storage_offset, untyped_storage = torch.Tensor.storage_offset, torch.Tensor.untyped_storage
+    is_neg, empty_like = torch.Tensor.is_neg, torch.empty_like
+    TORCH, signs_of_tracing = library, library.signs_of_tracing
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ == "PyCapsule":  # Under an older torch, no tensor counts as plain.
         exchange = <const DLPackExchange*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
@@ -48,12 +60,40 @@ cdef inline bint is_plain_tensor(obj) noexcept:
     return type(obj) is Tensor or type(obj) is Parameter
 
 
+cdef int refuse_tracers(View array, str name) except -1:
+    if array.library is TORCH:
+        for sign in signs_of_tracing:
+            if sign():
+                TORCH.refuse_tracers(name)
+    return 0
+
+
+cdef bint is_model_for(
+    View x, int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, DType dtype
+) noexcept:
+    """Whether `empty_like`, torch's quickest way to allocate, will do for a result."""
+    return (
+        is_plain_tensor(x.obj) and x.native and x.element.dtype == dtype
+        and x.has_shape(rank, shape) and x.has_strides(strides) and 0 < x.stop - x.start < LARGE
+    )
+
+
+cdef uintptr_t address_of(tensor) except? 0:
+    """0 if the tensor needs a closer look."""
+    cdef DLTensor found
+    try:
+        exchange.view(<PyObject*>tensor, &found)
+    except (BufferError, RuntimeError):
+        return 0
+    return <uintptr_t>found.data + found.byte_offset
+
+
 cdef bint read_by_dlpack(View array, str name) except -1:
     """False if the tensor needs a closer look."""
     cdef DLTensor found
     cdef int i
     tensor = array.obj
-    if (tensor.requires_grad and is_grad_enabled()) or tensor.is_neg():
+    if (is_grad_enabled() and tensor.requires_grad) or is_neg(tensor):
         return False
     try:
         exchange.view(<PyObject*>tensor, &found)
@@ -86,8 +126,8 @@ cdef int read_tensor(View array, str name) except -1:
     if array.start == array.stop:
         return 0
     # A tensor keeps its shape when its storage is freed or shrunk, as FSDP does.
-    base = array.pointer - <uintptr_t>array.obj.storage_offset() * array.element.size
-    if not base or array.stop > base + <uintptr_t>array.obj.untyped_storage().nbytes():
+    base = array.pointer - <uintptr_t>storage_offset(array.obj) * array.element.size
+    if not base or array.stop > base + <uintptr_t>untyped_storage(array.obj).nbytes():
         raise ValueError(
             f"{name} has shape {array.shape}, but has no memory behind all of it: its storage has "
             "been freed or shrunk, or it stands for a traced value, which needs fastnorm.torch"

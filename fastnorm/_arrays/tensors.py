@@ -23,6 +23,7 @@ ADVICE = "under tracing, forward mode and torch.func, use fastnorm.torch"
 
 class Torch(Library):
     xp = torch
+    signs_of_tracing = (_is_tracing, _len_torch_dispatch_stack, _is_torch_function_mode_enabled)
 
     def describe(self, obj: torch.Tensor, name: str) -> Description:
         """For a tensor that is anything but ordinary."""
@@ -54,8 +55,10 @@ class Torch(Library):
         raise TypeError(f"{name} is a {type(obj).__name__} with no memory of its own: {ADVICE}")
 
     def refuse_tracers(self, name: str) -> None:
-        in_mode = _len_torch_dispatch_stack() or _is_torch_function_mode_enabled()
-        if _is_tracing() or (in_mode and is_making_graph()):
+        """A trace would record the allocation of the result, and miss the kernel that fills it."""
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode  # It is slow to import.
+
+        if _is_tracing() or get_proxy_mode() is not None:
             raise TypeError(f"{name} is being traced, and the trace would miss this call: {ADVICE}")
 
     def empty(self, shape: Shape, strides: Shape, dtype: DType, device: int) -> Any:
@@ -84,10 +87,6 @@ class Torch(Library):
         torch.autograd.graph.increment_version(obj)
 
 
-def is_making_graph() -> bool:
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # It is slow to import.
-
-    return get_proxy_mode() is not None
 
 
 @contextmanager

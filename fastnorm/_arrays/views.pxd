@@ -32,6 +32,7 @@ cdef class View:
     cdef uintptr_t start, stop  # of its memory; equal if it is empty
 
     cdef bint has_shape(self, int rank, const Py_ssize_t* shape) noexcept
+    cdef bint has_strides(self, const Py_ssize_t* strides) noexcept
 
 
 cdef class Operands:
@@ -43,4 +44,9 @@ cdef class Operands:
 
 
 cpdef View view(obj, str name)
+# A new array of x's library and device, with dense strides in elements. It sets `address`.
+cdef allocate(
+    View x, int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, DType dtype,
+    uintptr_t* address,
+)
 cdef tuple as_tuple(int count, const Py_ssize_t* values)

@@ -3,7 +3,8 @@
 cimport cython
 cimport numpy as cnp
 
-from fastnorm._call cimport FLOAT64
+from fastnorm._arrays.outputs cimport new_array
+from fastnorm._call cimport FLOAT64, DType
 
 from types import SimpleNamespace
 
@@ -12,13 +13,14 @@ import numpy
 from fastnorm import _codes
 from fastnorm._arrays.base import type_name
 from fastnorm._arrays.libraries import LIBRARIES, adopt, library_of, refuse_mask
-from fastnorm._arrays.ndarrays import CuPy
+from fastnorm._arrays.ndarrays import CuPy, numpy_type
 
 cnp.import_array()
 
 cdef object NUMPY = LIBRARIES[numpy.ndarray]
 cdef tuple CODES = tuple(_codes.DType)
-cdef dict numpy_elements = {}  # by NumPy's number for the type
+cdef list numpy_elements = [None] * 512  # by NumPy's number for the type
+cdef list numpy_types = [None] * len(CODES)
 
 
 @cython.final
@@ -56,6 +58,8 @@ cdef tuple as_tuple(int count, const Py_ssize_t* values):
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(16)
 cdef class View:
     """An array's address, type, shape and strides."""
 
@@ -90,6 +94,14 @@ cdef class View:
                 return False
         return rank == self.rank
 
+    cdef bint has_strides(self, const Py_ssize_t* strides) noexcept:
+        """Whether it lies as these strides, in elements, say."""
+        cdef int i
+        for i in range(self.rank):
+            if self.sizes[i] != 1 and self.steps[i] != strides[i] * self.element.size:
+                return self.start == self.stop
+        return True
+
 
 cdef void find_extent(View array) noexcept:
     cdef Py_ssize_t reach
@@ -106,9 +118,12 @@ cdef void find_extent(View array) noexcept:
 
 cdef int read_ndarray(View array, cnp.ndarray obj, str name) except -1:
     cdef int i, number = cnp.PyArray_TYPE(obj)
-    element = numpy_elements.get(number)
+    cdef bint is_listed = 0 <= number < len(numpy_elements)
+    element = numpy_elements[number] if is_listed else None
     if element is None:
-        element = numpy_elements[number] = element_called((<object>obj).dtype.name, name)
+        element = element_called((<object>obj).dtype.name, name)
+        if is_listed:
+            numpy_elements[number] = element
     array.obj, array.library, array.element = obj, NUMPY, <Element>element
     array.pointer, array.device = <uintptr_t>cnp.PyArray_DATA(obj), HOST
     array.native = array.element.readable and cnp.PyArray_ISNOTSWAPPED(obj)
@@ -163,8 +178,29 @@ cpdef View view(obj, str name):
     """Read an argument. `name` is for errors."""
     cdef View array = read(obj, name)
     if array.library is not NUMPY:
-        array.library.refuse_tracers(name)
+        refuse_tracers(array, name)
     return array
+
+
+cdef allocate(
+    View x, int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, DType dtype,
+    uintptr_t* address,
+):
+    if x.library is NUMPY:
+        if numpy_types[dtype] is None:
+            numpy_types[dtype] = numpy_type(dtype)
+        result = new_array(rank, shape, strides, numpy_types[dtype])
+        address[0] = <uintptr_t>cnp.PyArray_DATA(<cnp.ndarray>result)
+        return result
+    if is_model_for(x, rank, shape, strides, dtype):
+        result = empty_like(x.obj)
+    else:
+        sizes, steps = as_tuple(rank, shape), as_tuple(rank, strides)
+        result = x.library.empty(sizes, steps, CODES[dtype], x.device)
+    address[0] = address_of(result) if is_plain_tensor(result) else 0
+    if not address[0]:
+        address[0] = x.library.address(result)
+    return result
 
 
 cdef str place_of(View array):
@@ -200,6 +236,7 @@ cdef addresses(View array):
     return numpy.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+@cython.no_gc
 cdef class Operands:
     """The arrays of one call. `x` decides the device, and the library of the results."""
 
@@ -210,7 +247,7 @@ cdef class Operands:
         """An input on x's device, and of this shape unless it is NULL."""
         cdef View array = read(obj, name)
         if array.library is not self.x.library:
-            array.library.refuse_tracers(name)
+            refuse_tracers(array, name)
         if array.device != self.x.device:
             raise ValueError(
                 f"{name} is on {place_of(array)}, but must be on {place_of(self.x)} "

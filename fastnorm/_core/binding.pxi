@@ -1,25 +1,19 @@
 # Binds Python's arrays to a request: each is used where it lies, or else through a stand-in.
 # It needs nothing from the includer.
 
-cimport numpy as cnp
+cimport cython
 from libc.stdint cimport uintptr_t
 
-from fastnorm._arrays.outputs cimport new_array
-from fastnorm._arrays.views cimport HOST, Operands, View, as_tuple, view
+from fastnorm._arrays.views cimport HOST, Operands, View, allocate, view
 from fastnorm._call cimport FLOAT64, Buffer, DType
 from fastnorm._core.request cimport (
     FULL, MAX_RANK, Frame, Part, Request, Role, Span, claim, frame_of, has_part, shape_of,
 )
 
 from fastnorm import _codes
-from fastnorm._arrays.libraries import NUMPY
-from fastnorm._arrays.ndarrays import numpy_type
 from fastnorm._core import staging
 
-cnp.import_array()
-
 cdef tuple DTYPES = tuple(_codes.DType)
-cdef list numpy_types = [None] * len(DTYPES)
 cdef double nowhere[2]
 
 
@@ -30,28 +24,26 @@ cdef inline Buffer buffer_at(uintptr_t address, DType dtype) noexcept:
 
 cdef bint lies_as(View array, const Frame* frame, DType dtype, bint anywhere) noexcept:
     """A model's parameters are often mapped from a file, so the CPU takes them `anywhere`."""
-    cdef Py_ssize_t size = array.element.size
-    cdef int i
-    if frame.repeats or not array.native or array.element.dtype != dtype:
-        return False
-    if array.pointer & (size - 1) and not (anywhere and array.device == HOST):
-        return False
-    for i in range(frame.rank):
-        if frame.shape[i] != 1 and array.steps[i] != frame.strides[i] * size:
-            return array.start == array.stop
-    return True
+    cdef bint aligned = array.pointer & (array.element.size - 1) == 0
+    return (
+        not frame.repeats and array.native and array.element.dtype == dtype
+        and (aligned or (anywhere and array.device == HOST)) and array.has_strides(frame.strides)
+    )
 
 
+@cython.no_gc
 cdef class Binding(Operands):
     """Binding writes nothing of the caller's, so a check may still fail after it."""
 
     cdef Request request
-    cdef list held  # what must outlive the kernels
+    cdef object held  # what must outlive the kernels, as nested pairs
     cdef list deliveries
 
     cdef View input(self, obj, str name, Role role):
         cdef Py_ssize_t shape[MAX_RANK]
-        return self.take(obj, name, shape_of(&self.request, role, shape), shape)
+        cdef View array = self.take(obj, name, shape_of(&self.request, role, shape), shape)
+        self.held = array, self.held
+        return array
 
     cdef View target(self, obj, str name, Role role, int dtype):
         cdef Py_ssize_t shape[MAX_RANK]
@@ -63,7 +55,7 @@ cdef class Binding(Operands):
         frame_of(&self.request, role, &frame)
         if not lies_as(array, &frame, dtype, anywhere):
             array = staging.stand_in(self.x, array, self.layout(role, &frame), DTYPES[dtype], True)
-        self.held.append(array)
+            self.held = array, self.held
         claim(&self.request, Span(array.start, array.stop, dtype, False, role == FULL))
         return buffer_at(array.pointer, dtype)
 
@@ -87,6 +79,7 @@ cdef class Binding(Operands):
         """A new result. A full-size one has x's memory order."""
         cdef Frame frame
         cdef Py_ssize_t step = 1
+        cdef uintptr_t address
         cdef int i, axis
         frame_of(&self.request, role, &frame)
         cdef bint staged = self.request.reordered if role == FULL else frame.repeats
@@ -94,16 +87,8 @@ cdef class Binding(Operands):
             axis = self.request.memory_order[i] if role == FULL else i
             frame.strides[axis] = step
             step *= max(frame.shape[axis], 1)
-        library = self.x.library
-        if library is NUMPY:
-            if numpy_types[dtype] is None:
-                numpy_types[dtype] = numpy_type(dtype)
-            result = new_array(frame.rank, frame.shape, frame.strides, numpy_types[dtype])
-            buffer[0] = Buffer(cnp.PyArray_DATA(<cnp.ndarray>result), dtype)
-        else:
-            shape, strides = as_tuple(frame.rank, frame.shape), as_tuple(frame.rank, frame.strides)
-            result = library.empty(shape, strides, DTYPES[dtype], self.x.device)
-            buffer[0] = buffer_at(library.address(result), dtype)
+        result = allocate(self.x, frame.rank, frame.shape, frame.strides, dtype, &address)
+        buffer[0] = buffer_at(address, dtype)
         if staged:
             buffer[0] = self.write(view(result, "the result"), role)
         return result
@@ -136,5 +121,4 @@ cdef class Binding(Operands):
                 staging.deliver(self.x, *delivery)
         if self.targets:
             for _, array in self.targets:
-                if array.library is not NUMPY:
-                    array.library.note_write(array.obj)
+                array.library.note_write(array.obj)

@@ -1,6 +1,8 @@
 # What all passes of a norm share: its axes, parameters and mask, and the words for their faults.
 # From the includer: options.pxi and binding.pxi.
 
+cimport cython
+
 from fastnorm._arrays.views cimport View, as_tuple
 from fastnorm._call cimport FLOAT64, LEAKY_RELU, UNSCALED, Call
 from fastnorm._core cimport request as steps
@@ -9,9 +11,19 @@ from fastnorm._core.request cimport MAX_RANK, Role, shape_of
 from fastnorm import _checks
 from fastnorm._core import staging
 
+cdef enum Kind:
+    BATCH, INSTANCE, GROUPS, LAYER, RMS, MVN
 
+cdef dict KINDS = dict(
+    batch_norm=BATCH, instance_norm=INSTANCE, group_norm=GROUPS, layer_norm=LAYER, rms_norm=RMS,
+    mvn=MVN,
+)
+
+
+@cython.no_gc
 cdef class Definition(Binding):
     cdef str operator
+    cdef Kind kind
     cdef object activation, eps_mode
     cdef View weight, bias, mask
     cdef bint has_samples  # instance and group norm, whose parameters may vary along axis 0
@@ -71,11 +83,10 @@ cdef class Definition(Binding):
 
     cdef over_channels(self, channel_axis, num_groups):
         cdef Py_ssize_t axis = integer(channel_axis, "channel_axis")
-        self.has_samples = self.operator != "batch_norm"
-        if self.operator == "group_norm":
+        self.has_samples = self.kind != BATCH
+        if self.kind == GROUPS:
             steps.over_groups(&self.request, axis, integer(num_groups, "num_groups"))
         elif self.has_samples:
-            assert self.operator == "instance_norm", f"there is no norm called {self.operator}"
             steps.over_instances(&self.request, axis)
         else:
             steps.over_batch(&self.request, axis)
@@ -119,14 +130,14 @@ cdef class Definition(Binding):
         cdef const Call* call = &self.request.call
         cdef int axis
         cdef list pairs = [("operator", self.operator)]
-        if self.has_samples or self.operator == "batch_norm":
+        if self.kind < LAYER:
             pairs.append(("channel_axis", self.request.channel_axis))
         else:
             axes = [axis for axis in range(self.x.rank) if self.request.parameter_axes >> axis & 1]
             pairs.append(("axis", tuple(axes)))
         if self.request.groups:
             pairs.append(("num_groups", self.request.groups))
-        if self.eps_mode is not None:
+        if self.kind == MVN:
             pairs.append(("normalize_variance", call.scaling != UNSCALED))
             pairs += ("eps_mode", self.eps_mode), ("eps", call.eps)
         pairs += (

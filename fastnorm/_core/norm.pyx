@@ -22,6 +22,7 @@ include "definition.pxi"
 
 
 @cython.final
+@cython.no_gc
 cdef class Norm(Definition):
     """A defined norm, ready for one of its passes."""
 
@@ -129,8 +130,7 @@ cdef class Norm(Definition):
         return y
 
     cdef plan(self):
-        assert self.held is None, "a Norm serves one pass"
-        self.held = []
+        assert self.request.call.x.data == NULL, "a Norm serves one pass"
         steps.plan(&self.request, self.x.steps)
 
     cdef start(self, bint reads_integers):
@@ -192,7 +192,7 @@ cdef class Norm(Definition):
 
     cdef int64_t* read_counts(self, obj, str name) except NULL:
         counts = Arithmetic(self.x, "x").counts(obj, name, self.shape(STATISTIC))
-        return <int64_t*>self.read(view(counts, name), STATISTIC, INT64).data
+        return <int64_t*>self.read(self.input(counts, name, STATISTIC), STATISTIC, INT64).data
 
     cdef create_statistic(self, DType dtype, void** field):
         cdef Buffer buffer
@@ -233,17 +233,17 @@ def define(
     """The norm called `operator`, of x. It ignores the options that it does not have."""
     cdef Norm norm = Norm.__new__(Norm)
     cdef Request* request = &norm.request
-    norm.operator, norm.x = operator, view(x, "x")
+    norm.operator, norm.kind, norm.x = operator, KINDS[operator], view(x, "x")
     steps.begin(request, norm.x.rank, norm.x.sizes)
     norm.check(norm.x)
-    if operator == "layer_norm" or operator == "rms_norm" or operator == "mvn":
+    if norm.kind >= LAYER:
         norm.over_axes(axis)
     else:
         norm.over_channels(channel_axis, num_groups)
-    request.call.centred = operator != "rms_norm"
+    request.call.centred = norm.kind != RMS
     steps.take_eps(request, real(eps, "eps"))
     norm.check(eps)
-    if operator == "mvn":
+    if norm.kind == MVN:
         request.call.scaling = <Scaling>choice(eps_mode, "eps_mode", EPS_MODES)
         norm.eps_mode = eps_mode
         if not flag(normalize_variance, "normalize_variance"):

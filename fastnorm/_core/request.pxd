@@ -35,11 +35,11 @@ cdef enum Role:
 # An axis of x. Group norm's channel axis has two parts: the groups, and the channels in each.
 cdef struct Part:
     Py_ssize_t size
-    int axis
-    bint kept      # not reduced
-    bint weighted  # the weight or the bias varies along it
-    bint masked    # the mask varies along it
     Level level
+    unsigned char axis
+    char kept      # not reduced
+    char weighted  # the weight or the bias varies along it
+    char masked    # the mask varies along it
 
 
 # The memory of one array.
