@@ -17,6 +17,7 @@ from bench.threads import set_threads
 SUITES = {
     "rows": "thirty shapes from real models, forward and backward (the default)",
     "cached": "twenty layers that fit the cache, and half types against float32",
+    "fresh": "a new shape for every call, against plain NumPy and torch",
     "crowded": "a process on each core, with default threads and with one each",
     "placement": "the output at several offsets from the input; columns in different units",
     "sweep": "a hundred seeded random cases, to find cliffs",

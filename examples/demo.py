@@ -1,7 +1,8 @@
-"""Four norms on a photograph, forward and backward, in both layouts, beside plain NumPy."""
+"""Four norms on a photograph, and then crops of it in many sizes, beside plain NumPy."""
 
 from __future__ import annotations
 
+import time
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import fastnorm
 EPS = 1e-5
 COLOURS = 3
 PATCH = 4
+CROPS = 300
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -142,8 +144,7 @@ def compare(
     }
 
 
-def main() -> None:
-    fastnorm.show_config()
+def norms_table() -> Table:
     x = photograph()
     rng = np.random.default_rng(0)
     dy = rng.standard_normal(x.shape, dtype=np.float32)
@@ -169,7 +170,49 @@ def main() -> None:
                 errors = f"{our_error:.1e}", f"{their_error:.1e}"
                 times = f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.1f}x"
                 table.add_row(norm.name, layout, direction, *errors, *times)
-    Console().print(table)
+    return table
+
+
+def crops() -> list[np.ndarray]:
+    """uint8 views of the photograph, no two of the same size."""
+    image, rng = data.astronaut(), np.random.default_rng(0)
+    sides = np.arange(32, 257)
+    heights, widths = np.divmod(rng.choice(len(sides) ** 2, CROPS, replace=False), len(sides))
+    corners = rng.integers(0, 256, (CROPS, 2))
+    places = zip(corners, sides[heights], sides[widths], strict=True)
+    return [image[top : top + height, left : left + width] for (top, left), height, width in places]
+
+
+def plain_mvn(crop: np.ndarray, dtype: type = np.float32) -> np.ndarray:
+    centred = crop - crop.mean((0, 1), dtype)
+    return centred / np.sqrt(np.square(centred).mean((0, 1)) + EPS)
+
+
+def crops_table() -> Table:
+    table = Table(
+        "library",
+        title=f"{CROPS} crops of different sizes, each colour normalized",
+        caption="Each call is timed once. The error is the worst crop's.",
+        box=box.SIMPLE_HEAD,
+        min_width=60,
+    )
+    for heading in "error", "total ms":
+        table.add_column(heading, justify="right")
+    libraries = {"fastnorm": partial(fastnorm.mvn, axis=(0, 1), eps=EPS), "NumPy": plain_mvn}
+    for name, normalize in libraries.items():
+        seconds, errors = 0.0, []
+        for crop in crops():
+            start = time.perf_counter()
+            y = normalize(crop)
+            seconds += time.perf_counter() - start
+            errors.append(error((y,), (plain_mvn(crop, np.float64),)))
+        table.add_row(name, f"{max(errors):.1e}", f"{1e3 * seconds:.1f}")
+    return table
+
+
+def main() -> None:
+    fastnorm.show_config()
+    Console().print(norms_table(), crops_table())
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def suits(device, test):
 
 
 def is_in_turn(device, test, cases):
-    """Each case goes to one tuning. A hash, unlike a count, cannot fall in step with a parameter."""
+    """A case goes to one tuning. A hash, unlike a count, cannot fall in step with a parameter."""
     sharing = [each for each in chosen_devices(test.config) if each.kind == "emulator"]
     if device not in sharing or test.config.getoption("--grid") or cases < FEW_CASES:
         return True

@@ -42,6 +42,7 @@ def test_a_run_prints_a_table_and_records_the_machine(tmp_path, capsys):
     ("suite", "row", "figures"),
     [
         ("cached", "layer 197x768 float32", {"fastnorm_step", "bfloat16_ratio"}),
+        ("fresh", "batch 4x64xT", {"over_numpy", "over_torch", "inference", "training"}),
         ("placement", "batch 256x512", {"spread"}),
         ("placement", "batch 2000x64", {"forward", "step"}),
     ],
