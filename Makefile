@@ -5,13 +5,19 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 WORKERS ?= -n auto --maxprocesses 4
 
-.PHONY: demo test test-models test-dist lint sanitize bench dist develop test-gpu bench-gpu
+.PHONY: demo test test-all docs test-models test-dist lint sanitize bench dist develop test-gpu bench-gpu
 
 demo: develop .venv/has-demo
 	$(BIN)/python examples/demo.py
 
 test: develop .venv/has-test
 	$(PYTEST) $(WORKERS) $(ARGS)
+
+test-all: develop .venv/has-test
+	$(PYTEST) $(WORKERS) --grid $(ARGS)
+
+docs: develop .venv/has-docs
+	$(BIN)/sphinx-build -q -W -E docs build/docs
 
 test-models: develop .venv/has-test .venv/has-models
 	$(PYTEST) -m models $(ARGS)

@@ -19,7 +19,15 @@ MAX_THREADS = 1024
 def get_num_threads() -> int:
     """The most threads that a CPU call made from here would use.
 
-    It is 1 in a forked child process and in a build without OpenMP.
+    Returns
+    -------
+    int
+        1 in a forked child process and in a build without OpenMP.
+
+    Examples
+    --------
+    >>> fastnorm.get_num_threads() >= 1
+    True
     """
     from fastnorm._cpu import threads
 
@@ -29,8 +37,18 @@ def get_num_threads() -> int:
 def set_num_threads(n: int | None) -> None:
     """Use up to `n` threads in each CPU call, from any thread. Results do not depend on it.
 
-    None returns to OpenMP's own setting, which OMP_NUM_THREADS and threadpoolctl control and
-    which, unless OMP_NUM_THREADS is set, stays within a container's CPU quota.
+    Parameters
+    ----------
+    n : int or None
+        From 1 to 1024. None returns to OpenMP's own setting, which OMP_NUM_THREADS and
+        threadpoolctl control and which, without OMP_NUM_THREADS, stays within a container's quota.
+
+    Examples
+    --------
+    >>> fastnorm.set_num_threads(1)
+    >>> fastnorm.get_num_threads()
+    1
+    >>> fastnorm.set_num_threads(None)
     """
     from fastnorm._cpu import threads
 
@@ -41,7 +59,7 @@ def set_num_threads(n: int | None) -> None:
 
 
 def get_include() -> str:
-    """The folder to put on Cython's include path for `from fastnorm.capi cimport ...`."""
+    """The folder to put on Cython's include path for ``from fastnorm.capi cimport ...``."""
     return str(Path(__file__).resolve().parents[1])
 
 

@@ -16,7 +16,16 @@ def get_output_cache_limit() -> int:
 def set_output_cache_limit(nbytes: int | None) -> None:
     """Keep at most `nbytes` of freed NumPy outputs, and release the rest now.
 
-    0 turns the reuse off, and None returns to the default of 512 MiB.
+    Parameters
+    ----------
+    nbytes : int or None
+        0 turns the reuse off, and None returns to the default of 512 MiB.
+
+    Examples
+    --------
+    >>> fastnorm.set_output_cache_limit(None)
+    >>> fastnorm.get_output_cache_limit() // 2**20
+    512
     """
     limit = outputs.DEFAULT_LIMIT if nbytes is None else _checks.integer(nbytes, "nbytes")
     if limit < 0:

@@ -87,8 +87,6 @@ class Torch(Library):
         torch.autograd.graph.increment_version(obj)
 
 
-
-
 @contextmanager
 def current_stream_in_cupy(device: int) -> Iterator[None]:
     cuda = import_cupy().cuda

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from fastnorm import _checks
 from fastnorm._arrays import View
@@ -14,11 +14,12 @@ from fastnorm.compat._operator import Operator
 if TYPE_CHECKING:
     from fastnorm._core import Norm
 
-GradReq = str | Sequence[str] | Mapping[str, str]
+Mode = Literal["write", "add", "null"]
+GradReq = Mode | Sequence[Mode] | Mapping[str, Mode]
 Buffers = Sequence[Any] | Mapping[str, Any] | None
 
 INPUTS = ("data", "gamma", "beta")
-MODES = {mode: mode for mode in ("write", "add", "null")}
+MODES = {mode: mode for mode in get_args(Mode)}
 
 
 class Gradients:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 
@@ -26,6 +26,7 @@ __all__ = [
     "spatial_bn_gradient",
 ]
 
+_Order = Literal["NCHW", "NHWC"]
 _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
 _SUM_TYPES = {"float32": DType.FLOAT32, "float64": DType.FLOAT64}
 
@@ -36,13 +37,19 @@ def instance_norm(
     bias: Any,
     *,
     epsilon: float = 1e-5,
-    order: str = "NCHW",
+    order: _Order = "NCHW",
     num_outputs: int = 1,
     out: Any = None,
 ) -> Any:
     """InstanceNorm. Returns the first `num_outputs` of output, saved_mean and saved_inv_stdev.
 
     The last two have shape (N, C) in both orders.
+
+    Examples
+    --------
+    >>> x, one, zero = np.array([[[1.0, 3.0]]]), np.ones(1), np.zeros(1)
+    >>> caffe2.instance_norm(x, one, zero, epsilon=0, num_outputs=2)
+    (array([[[-1.,  1.]]]), array([[2.]]))
     """
     op = _Batch(input, "input", order)
     epsilon = _checks.number(epsilon, "epsilon", low=0)
@@ -65,9 +72,16 @@ def instance_norm_gradient(
     saved_inv_stdev: Any = None,
     *,
     epsilon: float = 1e-5,
-    order: str = "NCHW",
+    order: _Order = "NCHW",
 ) -> tuple[Any, Any, Any]:
-    """Returns (input_grad, scale_grad, bias_grad). A missing statistic is computed again."""
+    """Returns (input_grad, scale_grad, bias_grad). A missing statistic is computed again.
+
+    Examples
+    --------
+    >>> x, one, zero = np.array([[[1.0, 3.0]]]), np.ones(1), np.zeros(1)
+    >>> caffe2.instance_norm_gradient(x, one, zero, x, epsilon=0)[1:]
+    (array([2.]), array([4.]))
+    """
     op = _Batch(input, "input", order)
     epsilon = _checks.number(epsilon, "epsilon", low=0)
     scale, bias = op.arrays(op.channels, scale=scale, bias=bias)
@@ -94,20 +108,26 @@ def spatial_bn(
     is_test: bool = False,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    order: str = "NCHW",
+    order: _Order = "NCHW",
     num_batches: int = 1,
     unbiased: bool = False,
     out: Any = None,
 ) -> Any:
-    """SpatialBN. With `is_test` it normalizes with `mean` and `var`, and returns Y.
+    """SpatialBN. With `is_test`` it normalizes with ``mean`` and ``var``, and returns Y.
 
     Otherwise it returns (Y, mean, var, saved_mean, saved_var), where saved_var holds
-    `1 / sqrt(variance + epsilon)`. mean and var become `momentum * old + (1 - momentum) * batch`
-    in place, with Bessel's correction if `unbiased`, as in PyTorch 1.8. One of the wrong size is
+    ``1 / sqrt(variance + epsilon)``. mean and var become ``momentum * old + (1 - momentum) * batch``
+    in place, with Bessel's correction if ``unbiased``, as in PyTorch 1.8. One of the wrong size is
     first replaced by zeros, with a warning, so keep the two that are returned.
 
-    With `num_batches` above 1, X is one of that many equal shards, and the statistics come from
-    `sums` and `sumsq`: the totals of every shard's `channel_stats`.
+    With ``num_batches`` above 1, X is one of that many equal shards, and the statistics come from
+    ``sums`` and ``sumsq``: the totals of every shard's ``channel_stats`.
+
+    Examples
+    --------
+    >>> x, one, zero = np.array([[[1.0, 3.0]]]), np.ones(1), np.zeros(1)
+    >>> caffe2.spatial_bn(x, one, zero, np.zeros(1), np.ones(1))[1]
+    array([0.2])
     """
     op = _Batch(X, "X", order, num_batches)
     is_test, unbiased = _checks.flag(is_test, "is_test"), _checks.flag(unbiased, "unbiased")
@@ -146,14 +166,19 @@ def spatial_bn_gradient(
     dbias_sum: Any = None,
     *,
     epsilon: float = 1e-5,
-    order: str = "NCHW",
+    order: _Order = "NCHW",
     num_batches: int = 1,
 ) -> tuple[Any, Any, Any]:
-    """The gradients of `spatial_bn` in training: (dX, dscale, dbias).
+    """The gradients of `spatial_bn`` in training: (dX, dscale, dbias).
 
-    With `num_batches` above 1, `dscale_sum` and `dbias_sum` are the totals of every shard's
-    `channel_backprop_stats`. dX is then that of the one big batch, and dscale and dbias are the
-    totals over `num_batches`.
+    With ``num_batches`` above 1, ``dscale_sum`` and ``dbias_sum`` are the totals of every shard's
+    ``channel_backprop_stats``. dX is then that of the one big batch, and dscale and dbias are the
+    totals over ``num_batches`.
+
+    Examples
+    --------
+    >>> caffe2.spatial_bn_gradient([[1.0], [3.0]], [1.0], [[0.0], [5.0]], [2.0], [1.0])[1:]
+    (array([5.]), array([5.]))
     """
     op = _Batch(X, "X", order, num_batches)
     _positive(epsilon)
@@ -175,10 +200,15 @@ def spatial_bn_gradient(
     return dx, dscale, dbias
 
 
-def channel_stats(X: Any, *, order: str = "NCHW", dtype: Any = None) -> tuple[Any, Any]:
+def channel_stats(X: Any, *, order: _Order = "NCHW", dtype: Any = None) -> tuple[Any, Any]:
     """ChannelStats: each channel's (sum, sumsq).
 
-    Float32 sums lose the variance when the mean is large; `dtype="float64"` keeps more of it.
+    Float32 sums lose the variance when the mean is large; ``dtype="float64"`` keeps more of it.
+
+    Examples
+    --------
+    >>> caffe2.channel_stats([[1.0], [3.0]])
+    (array([4.]), array([10.]))
     """
     op = _Batch(X, "X", order)
     sum_type = None if dtype is None else _sum_type(dtype)
@@ -190,9 +220,15 @@ def channel_stats(X: Any, *, order: str = "NCHW", dtype: Any = None) -> tuple[An
 
 
 def channel_backprop_stats(
-    X: Any, mean: Any, inv_std: Any, output_grad: Any, *, order: str = "NCHW"
+    X: Any, mean: Any, inv_std: Any, output_grad: Any, *, order: _Order = "NCHW"
 ) -> tuple[Any, Any]:
-    """ChannelBackpropStats: one shard's (scale_grad, bias_grad)."""
+    """ChannelBackpropStats: one shard's (scale_grad, bias_grad).
+
+    Examples
+    --------
+    >>> caffe2.channel_backprop_stats([[1.0], [3.0]], [2.0], [1.0], [[1.0], [5.0]])
+    (array([4.]), array([6.]))
+    """
     op = _Batch(X, "X", order)
     mean, rstd = op.arrays(op.channels, mean=mean, inv_std=inv_std)
     [dy] = op.arrays(op.shape, output_grad=output_grad)

@@ -40,10 +40,16 @@ def group_norm(
     output_mean_var: bool = False,
     out: Any = None,
 ) -> Any:
-    """GroupNorm of `data` (N, C, ...). gamma and beta have length C, or num_groups as in MXNet 1.
+    """GroupNorm of `data`` (N, C, ...). gamma and beta have length C, or num_groups as in MXNet 1.
 
-    Returns output, or (output, mean, std) with `std = sqrt(variance + eps)`. These two have shape
+    Returns output, or (output, mean, std) with ``std = sqrt(variance + eps)`. These two have shape
     (N, num_groups) and data's type.
+
+    Examples
+    --------
+    >>> x, one, zero = np.array([[[1.0, 3.0]]]), np.ones(1), np.zeros(1)
+    >>> mxnet.group_norm(x, one, zero, eps=0, output_mean_var=True)
+    (array([[[-1.,  1.]]]), array([[2.]]), array([[1.]]))
     """
     op = _GroupNorm(data, gamma, num_groups, eps, output_mean_var)
     norm = op.define(op.per_channel(op.gamma, "gamma"), op.per_channel(beta, "beta"))
@@ -67,7 +73,15 @@ def group_norm_backward(
     grad_req: GradReq = "write",
     grads: Buffers = None,
 ) -> tuple[Any, Any, Any]:
-    """The gradients of `group_norm`, from the mean and std that it returned."""
+    """The gradients of `group_norm`, from the mean and std that it returned.
+
+    Examples
+    --------
+    >>> x, one, zero = np.array([[[1.0, 3.0]]]), np.ones(1), np.zeros(1)
+    >>> y, mean, std = mxnet.group_norm(x, one, zero, output_mean_var=True)
+    >>> mxnet.group_norm_backward(x, x, one, mean, std, grad_req={"beta": "write"})
+    (None, None, array([4.]))
+    """
     op = _GroupNorm(data, gamma, num_groups, eps, output_mean_var)
     [ograd] = op.arrays(op.shape, ograd=ograd)
     mean, std = op.smalls((op.shape[0], op.split[0]), mean=mean, std=std)
@@ -97,13 +111,19 @@ def batch_norm(
     cudnn_off: bool = False,
     out: Any = None,
 ) -> Any:
-    """BatchNorm over all axes but `axis`. With `fix_gamma`, gamma counts as 1.
+    """BatchNorm over all axes but `axis``. With ``fix_gamma``, gamma counts as 1.
 
-    With `is_train` and without `use_global_stats` it uses the batch's statistics, and sets
-    `moving = momentum * moving + (1 - momentum) * batch` in place, with the biased variance.
-    Otherwise it uses the moving statistics. `cudnn_off` has no effect.
+    With ``is_train`` and without ``use_global_stats`` it uses the batch's statistics, and sets
+    ``moving = momentum * moving + (1 - momentum) * batch`` in place, with the biased variance.
+    Otherwise it uses the moving statistics. ``cudnn_off`` has no effect.
 
-    Returns output, or (output, mean, var), where var holds `1 / sqrt(variance + eps)`.
+    Returns output, or (output, mean, var), where var holds ``1 / sqrt(variance + eps)`.
+
+    Examples
+    --------
+    >>> x, one, zero = np.array([[[1.0, 3.0]]]), np.ones(1), np.zeros(1)
+    >>> mxnet.batch_norm(x, one, zero, one, 4 * one, eps=0)
+    array([[[0., 1.]]])
     """
     _flags(fix_gamma=fix_gamma, output_mean_var=output_mean_var, cudnn_off=cudnn_off)
     op = _BatchNorm(data, axis, eps, momentum)
@@ -149,10 +169,16 @@ def batch_norm_backward(
     grad_req: GradReq = "write",
     grads: Buffers = None,
 ) -> tuple[Any, Any, Any]:
-    """The gradients of `batch_norm`, from the mean and var that it returned.
+    """The gradients of `batch_norm``, from the mean and var that it returned.
 
     Where the moving statistics are used, mean and var are not, and may be None. The moving
-    statistics never change here. With `fix_gamma`, gamma's gradient is 0.
+    statistics never change here. With ``fix_gamma`, gamma's gradient is 0.
+
+    Examples
+    --------
+    >>> x, one, zero = np.array([[[1.0, 3.0]]]), np.ones(1), np.zeros(1)
+    >>> mxnet.batch_norm_backward(x, None, None, x, one, zero, zero, one, is_train=False)[2]
+    array([4.])
     """
     _flags(fix_gamma=fix_gamma, output_mean_var=output_mean_var, cudnn_off=cudnn_off)
     op = _BatchNorm(data, axis, eps, momentum)
@@ -189,12 +215,19 @@ def quantized_batch_norm(
     axis: int = 1,
     cudnn_off: bool = False,
 ) -> tuple[Any, Any, Any]:
-    """BatchNorm's inference from int8 or uint8 `data` to int8, with the bits that MXNet gives.
+    """BatchNorm's inference from int8 or uint8 `data`` to int8, with the bits that MXNet gives.
 
-    `min_data` and `max_data` are the range that data stands for: numbers, or arrays of one value.
-    Of BatchNorm's attributes only `eps` and `axis` have an effect: gamma always counts.
+    ``min_data`` and ``max_data`` are the range that data stands for: numbers, or arrays of one value.
+    Of BatchNorm's attributes only ``eps`` and ``axis` have an effect: gamma always counts.
 
     Returns (output, min_output, max_output). The last two repeat the calibration range.
+
+    Examples
+    --------
+    >>> x, one, zero = np.int8([[10], [-100]]), np.ones(1), np.zeros(1)
+    >>> ranges = {"min_calib_range": -2, "max_calib_range": 2}
+    >>> mxnet.quantized_batch_norm(x, one, zero, zero, one, -1, 1, **ranges)[0].ravel()
+    array([  5, -50], dtype=int8)
     """
     _flags(fix_gamma=fix_gamma, output_mean_var=output_mean_var, cudnn_off=cudnn_off)
     _flags(use_global_stats=use_global_stats)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from fastnorm import _checks, _core
 from fastnorm._arrays import view
 
 __all__ = ["mvn", "mvn6"]
+
+_EpsMode = Literal["inside_sqrt", "outside_sqrt", "INSIDE_SQRT", "OUTSIDE_SQRT"]
 
 
 def mvn(
@@ -19,10 +21,15 @@ def mvn(
     eps: float = 1e-9,
     reduction_axes: Iterable[int] | None = None,
 ) -> Any:
-    """`data - mean`, over `sqrt(variance + eps)` if `normalize_variance`.
+    """``data - mean``, over ``sqrt(variance + eps)`` if `normalize_variance``.
 
-    It reduces `reduction_axes` if there are any. Otherwise it reduces from axis 1 on if
-    `across_channels`, and from axis 2 on if not.
+    It reduces ``reduction_axes`` if there are any. Otherwise it reduces from axis 1 on if
+    ``across_channels`, and from axis 2 on if not.
+
+    Examples
+    --------
+    >>> ngraph.mvn([[1.0, 5.0]], normalize_variance=False)
+    array([[-2.,  2.]])
     """
     x = view(data, "data")
     rank = len(x.shape)
@@ -33,11 +40,16 @@ def mvn(
     return norm.forward()
 
 
-def mvn6(data: Any, axes: Any, *, normalize_variance: bool, eps: float, eps_mode: str) -> Any:
-    """MVN over `axes`, which may be negative or repeated.
+def mvn6(data: Any, axes: Any, *, normalize_variance: bool, eps: float, eps_mode: _EpsMode) -> Any:
+    """MVN over `axes``, which may be negative or repeated.
 
-    The divisor is `sqrt(variance + eps)` for the `eps_mode` "inside_sqrt", and
-    `sqrt(variance) + eps` for "outside_sqrt". Capitals, as in OpenVINO's files, will do too.
+    The divisor is ``sqrt(variance + eps)`` for the ``eps_mode`` "inside_sqrt", and
+    ``sqrt(variance) + eps` for "outside_sqrt". Capitals, as in OpenVINO's files, will do too.
+
+    Examples
+    --------
+    >>> ngraph.mvn6([[1.0, 5.0]], [-1], normalize_variance=True, eps=2, eps_mode="outside_sqrt")
+    array([[-0.5,  0.5]])
     """
     x = view(data, "data")
     rank = len(x.shape)
