@@ -13,4 +13,3 @@ default_role = "py:obj"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # Each docstring gives the types in words.
 napoleon_use_rtype = False
-napoleon_use_ivar = True

@@ -12,7 +12,7 @@ from fastnorm._arrays import Arithmetic, Shape
 class Grads(NamedTuple):
     """The result of a backward pass, as a named tuple.
 
-    Attributes
+    Parameters
     ----------
     dx, dweight, dbias : array or None
         Each has the type of its input. It is None where the parameter was None, or where `needs`
@@ -31,7 +31,7 @@ class Stats:
     One from a forward call remembers the operator, the options and which arrays were given, and a
     backward call that differs raises ValueError. One that you build skips that check.
 
-    Attributes
+    Parameters
     ----------
     mean : array or None
         float64 from a forward call, and None for RMS norm. Backward takes any float type.
@@ -51,7 +51,7 @@ class Stats:
 class Moments:
     """The moments of each statistic's values. All three are 0 where nothing was counted.
 
-    Attributes
+    Parameters
     ----------
     count : array of int64
         In one that you build, a single whole number may stand for every count.
@@ -68,7 +68,7 @@ class Moments:
 class GradSums:
     """A shard's share of batch norm's backward pass. Add them up with ``+`` or ``sum()``.
 
-    Attributes
+    Parameters
     ----------
     count : array of int64
         Each channel's valid values, as in `Moments`.

@@ -113,15 +113,15 @@ def spatial_bn(
     unbiased: bool = False,
     out: Any = None,
 ) -> Any:
-    """SpatialBN. With `is_test`` it normalizes with ``mean`` and ``var``, and returns Y.
+    """SpatialBN. With `is_test` it normalizes with `mean` and `var`, and returns Y.
 
     Otherwise it returns (Y, mean, var, saved_mean, saved_var), where saved_var holds
-    ``1 / sqrt(variance + epsilon)``. mean and var become ``momentum * old + (1 - momentum) * batch``
-    in place, with Bessel's correction if ``unbiased``, as in PyTorch 1.8. One of the wrong size is
+    ``1 / sqrt(variance + epsilon)``. mean and var become ``momentum * old + (1 - momentum) *
+    batch`` in place, with Bessel's correction if `unbiased`, as in PyTorch 1.8. One of the wrong size is
     first replaced by zeros, with a warning, so keep the two that are returned.
 
-    With ``num_batches`` above 1, X is one of that many equal shards, and the statistics come from
-    ``sums`` and ``sumsq``: the totals of every shard's ``channel_stats`.
+    With `num_batches` above 1, X is one of that many equal shards, and the statistics come from
+    `sums` and `sumsq`: the totals of every shard's `channel_stats`.
 
     Examples
     --------
@@ -169,11 +169,11 @@ def spatial_bn_gradient(
     order: _Order = "NCHW",
     num_batches: int = 1,
 ) -> tuple[Any, Any, Any]:
-    """The gradients of `spatial_bn`` in training: (dX, dscale, dbias).
+    """The gradients of `spatial_bn` in training: (dX, dscale, dbias).
 
-    With ``num_batches`` above 1, ``dscale_sum`` and ``dbias_sum`` are the totals of every shard's
-    ``channel_backprop_stats``. dX is then that of the one big batch, and dscale and dbias are the
-    totals over ``num_batches`.
+    With `num_batches` above 1, `dscale_sum` and `dbias_sum` are the totals of every shard's
+    `channel_backprop_stats`. dX is then that of the one big batch, and dscale and dbias are the
+    totals over `num_batches`.
 
     Examples
     --------

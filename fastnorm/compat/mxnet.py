@@ -40,9 +40,9 @@ def group_norm(
     output_mean_var: bool = False,
     out: Any = None,
 ) -> Any:
-    """GroupNorm of `data`` (N, C, ...). gamma and beta have length C, or num_groups as in MXNet 1.
+    """GroupNorm of `data` (N, C, ...). gamma and beta have length C, or num_groups as in MXNet 1.
 
-    Returns output, or (output, mean, std) with ``std = sqrt(variance + eps)`. These two have shape
+    Returns output, or (output, mean, std) with ``std = sqrt(variance + eps)``. These two have shape
     (N, num_groups) and data's type.
 
     Examples
@@ -111,13 +111,13 @@ def batch_norm(
     cudnn_off: bool = False,
     out: Any = None,
 ) -> Any:
-    """BatchNorm over all axes but `axis``. With ``fix_gamma``, gamma counts as 1.
+    """BatchNorm over all axes but `axis`. With `fix_gamma`, gamma counts as 1.
 
-    With ``is_train`` and without ``use_global_stats`` it uses the batch's statistics, and sets
+    With `is_train` and without `use_global_stats` it uses the batch's statistics, and sets
     ``moving = momentum * moving + (1 - momentum) * batch`` in place, with the biased variance.
-    Otherwise it uses the moving statistics. ``cudnn_off`` has no effect.
+    Otherwise it uses the moving statistics. `cudnn_off` has no effect.
 
-    Returns output, or (output, mean, var), where var holds ``1 / sqrt(variance + eps)`.
+    Returns output, or (output, mean, var), where var holds ``1 / sqrt(variance + eps)``.
 
     Examples
     --------
@@ -169,10 +169,10 @@ def batch_norm_backward(
     grad_req: GradReq = "write",
     grads: Buffers = None,
 ) -> tuple[Any, Any, Any]:
-    """The gradients of `batch_norm``, from the mean and var that it returned.
+    """The gradients of `batch_norm`, from the mean and var that it returned.
 
     Where the moving statistics are used, mean and var are not, and may be None. The moving
-    statistics never change here. With ``fix_gamma`, gamma's gradient is 0.
+    statistics never change here. With `fix_gamma`, gamma's gradient is 0.
 
     Examples
     --------
@@ -215,10 +215,10 @@ def quantized_batch_norm(
     axis: int = 1,
     cudnn_off: bool = False,
 ) -> tuple[Any, Any, Any]:
-    """BatchNorm's inference from int8 or uint8 `data`` to int8, with the bits that MXNet gives.
+    """BatchNorm's inference from int8 or uint8 `data` to int8, with the bits that MXNet gives.
 
-    ``min_data`` and ``max_data`` are the range that data stands for: numbers, or arrays of one value.
-    Of BatchNorm's attributes only ``eps`` and ``axis` have an effect: gamma always counts.
+    `min_data` and `max_data` are the range that data stands for: numbers, or arrays of one value.
+    Of BatchNorm's attributes only `eps` and `axis` have an effect: gamma always counts.
 
     Returns (output, min_output, max_output). The last two repeat the calibration range.
 

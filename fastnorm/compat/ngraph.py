@@ -21,10 +21,10 @@ def mvn(
     eps: float = 1e-9,
     reduction_axes: Iterable[int] | None = None,
 ) -> Any:
-    """``data - mean``, over ``sqrt(variance + eps)`` if `normalize_variance``.
+    """``data - mean``, over ``sqrt(variance + eps)`` if `normalize_variance`.
 
-    It reduces ``reduction_axes`` if there are any. Otherwise it reduces from axis 1 on if
-    ``across_channels`, and from axis 2 on if not.
+    It reduces `reduction_axes` if there are any. Otherwise it reduces from axis 1 on if
+    `across_channels`, and from axis 2 on if not.
 
     Examples
     --------
@@ -41,10 +41,10 @@ def mvn(
 
 
 def mvn6(data: Any, axes: Any, *, normalize_variance: bool, eps: float, eps_mode: _EpsMode) -> Any:
-    """MVN over `axes``, which may be negative or repeated.
+    """MVN over `axes`, which may be negative or repeated.
 
-    The divisor is ``sqrt(variance + eps)`` for the ``eps_mode`` "inside_sqrt", and
-    ``sqrt(variance) + eps` for "outside_sqrt". Capitals, as in OpenVINO's files, will do too.
+    The divisor is ``sqrt(variance + eps)`` for the `eps_mode` "inside_sqrt", and
+    ``sqrt(variance) + eps`` for "outside_sqrt". Capitals, as in OpenVINO's files, will do too.
 
     Examples
     --------
