@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 WORKERS ?= -n auto --maxprocesses 4
 
-.PHONY: demo test test-all docs test-models test-dist lint sanitize bench dist develop test-gpu bench-gpu
+.PHONY: demo test test-all docs test-models test-torch test-dist lint sanitize bench dist develop test-gpu bench-gpu
 
 demo: develop .venv/has-demo
 	$(BIN)/python examples/demo.py
@@ -19,8 +19,16 @@ test-all: develop .venv/has-test
 docs: develop .venv/has-docs
 	$(BIN)/sphinx-build -q -W -E docs build/docs
 
-test-models: develop .venv/has-test .venv/has-models
+test-models: develop .venv/has-test .venv/has-models .venv/has-openvino
 	$(PYTEST) -m models $(ARGS)
+
+# All of tests/torch on another release: `make test-torch TORCH=2.11.0`, or by default the newest.
+# Only here is there timm, whose torchvision does not import beside the CPU build of torch.
+OTHER := build/torch-$(or $(TORCH),newest)
+test-torch: develop
+	$(PYTHON) -m venv --without-pip $(OTHER)
+	$(BIN)/python -m pip --python $(OTHER) install -q --upgrade torch$(TORCH:%===%) --group other-torch
+	OMP_WAIT_POLICY=passive $(OTHER)/bin/python -m pytest tests/torch tests/released -m "" $(ARGS)
 
 test-dist: dist develop .venv/has-test
 	$(PYTEST) -m dist $(ARGS)

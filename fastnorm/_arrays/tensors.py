@@ -48,7 +48,7 @@ class Torch(Library):
         try:
             pointer: int = obj.data_ptr()
             # A freed storage has no size either. That of a wrapper or a tracer's tensor has.
-            if pointer or not obj.untyped_storage().nbytes():
+            if pointer or not (obj.numel() and obj.untyped_storage().nbytes()):
                 return pointer
         except RuntimeError:
             pass

@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from fastnorm.torch import functional
-from fastnorm.torch._convert import convert, revert
+from fastnorm.torch._convert import Report, convert, report, revert
 from fastnorm.torch._modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -27,6 +27,7 @@ from fastnorm.torch._modules import (
     RMSNorm,
     SyncBatchNorm,
 )
+from fastnorm.torch._recompute import recompute
 
 __all__ = [
     "BatchNorm1d",
@@ -39,8 +40,11 @@ __all__ = [
     "LayerNorm",
     "LayerNorm2d",
     "RMSNorm",
+    "Report",
     "SyncBatchNorm",
     "convert",
     "functional",
+    "recompute",
+    "report",
     "revert",
 ]

@@ -3,17 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import get_args
 
 import torch
 from torch import Tensor
 
+from fastnorm.torch._internals import AUTOCASTS_RMS_NORM
+from fastnorm.torch._spec import Activation
+
 _REQUIRED = ("input", "residual")
+_WIDE = (torch.float32, torch.float64)
+_ACTIVATIONS = (None, *get_args(Activation))
 
 
 def check_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not (isinstance(value, Tensor) or (value is None and name not in _REQUIRED)):
             raise TypeError(f"{name} is a {type(value).__name__}, but must be a torch.Tensor")
+
+
+def check_activation(activation: Activation | None) -> None:
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}, but must be one of {_ACTIVATIONS}")
+
+
+def boolean(mask: Tensor) -> Tensor:
+    """A mask of booleans, from one of booleans or of integers, as attention masks are."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask is a {type(mask).__name__}, but must be a torch.Tensor")
+    if mask.is_floating_point() or mask.is_complex():
+        raise TypeError(f"mask is {mask.dtype}, but must be boolean, or integers that are 0 or 1")
+    return mask.bool()
 
 
 def trailing_axes(x: Tensor, normalized_shape: Sequence[int]) -> tuple[int, ...]:
@@ -35,11 +55,18 @@ def trailing_axes(x: Tensor, normalized_shape: Sequence[int]) -> tuple[int, ...]
     return axes
 
 
+def is_widened(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype not in _WIDE and torch.is_autocast_enabled("cuda")
+
+
 def autocast(x: Tensor) -> Tensor:
-    """Under CUDA autocast, torch's group, layer and RMS norms take and give float32."""
-    if x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda"):
-        return x.float()
-    return x
+    """Under CUDA autocast, torch's group and layer norms take and give float32."""
+    return x.float() if x.is_cuda and is_widened(x) else x
+
+
+def autocast_rms(x: Tensor) -> Tensor:
+    """Newer releases of torch do the same for RMS norm."""
+    return autocast(x) if AUTOCASTS_RMS_NORM and x.is_cuda else x
 
 
 def rms_eps(dtype: torch.dtype) -> float:

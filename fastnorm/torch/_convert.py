@@ -1,122 +1,229 @@
-"""Swaps a model's norm layers by changing their class.
-
-A layer stays the same object, so its parameters, buffers, hooks and flags survive, as does every
-reference to it.
-"""
+"""Chooses the layers of a model that can run on fastnorm, and says what it chose."""
 
 from __future__ import annotations
 
-from typing import Any
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
-from fastnorm.torch import _modules
-from fastnorm.torch._modules import Model, SyncBatchNorm
+from fastnorm.torch import _classes, _internals, _probe
+from fastnorm.torch._classes import Layer, Model
+from fastnorm.torch._forms import Form
+from fastnorm.torch._probe import Unknown
 
-Layer = type[nn.Module]
+_new_combined = _classes.new_combined  # Stored pickles name it here.
 
-_FAST: dict[Layer, Layer] = {
-    nn.BatchNorm1d: _modules.BatchNorm1d,
-    nn.BatchNorm2d: _modules.BatchNorm2d,
-    nn.BatchNorm3d: _modules.BatchNorm3d,
-    nn.SyncBatchNorm: _modules.SyncBatchNorm,
-    nn.InstanceNorm1d: _modules.InstanceNorm1d,
-    nn.InstanceNorm2d: _modules.InstanceNorm2d,
-    nn.InstanceNorm3d: _modules.InstanceNorm3d,
-    nn.GroupNorm: _modules.GroupNorm,
-    nn.LayerNorm: _modules.LayerNorm,
-    nn.RMSNorm: _modules.RMSNorm,
-}
-_ORIGINAL = {fast: original for original, fast in _FAST.items()}
-_COMBINED: dict[tuple[Layer, Layer], Layer] = {}
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+Skip = Layer | Iterable[Layer] | Callable[[str, nn.Module], bool]
+# What the probe has found for each fingerprint: a form, or why there is none.
+Findings = dict[tuple[Any, ...], Form | Unknown]
 
-# What torch's layers compute with. A layer that replaces any of these is not ours to change.
-_COMPUTATION = ("forward", "_apply_instance_norm", "_handle_no_batch_input")
+_NORM_NAME = re.compile(r"(?i:norm(?!al(?!iz)))|RMS|LN$|BN$")
 
 
-def convert(model: Model) -> Model:
-    """Make `model`'s norm layers run on fastnorm, in place, and return it.
+def convert(model: Model, *, skip: Skip | None = None) -> Model:
+    """Make a model's norm layers run on fastnorm, in place.
 
-    Layers with their own `forward` are left alone.
+    Each layer stays the same object, with the same parameters, buffers and hooks. A class that is
+    not torch's is first run on small inputs, and converted only if its results and gradients are
+    those of a known norm.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+    skip : class, classes or callable, optional
+        Layers to leave alone: instances of these classes, or those for which
+        ``skip(name, layer)`` is true.
+
+    Returns
+    -------
+    torch.nn.Module
+        `model` itself.
+
+    Warns
+    -----
+    UserWarning
+        If no layer of the model runs on fastnorm afterwards.
+
+    See Also
+    --------
+    report, revert
+
+    Examples
+    --------
+    >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.GroupNorm(2, 8))
+    >>> model = fastnorm.torch.convert(model, skip=torch.nn.GroupNorm)
+    >>> [isinstance(model[0], fastnorm.torch.LayerNorm), type(model[1]) is torch.nn.GroupNorm]
+    [True, True]
     """
-    for layer in _layers(model):
-        cls = _class_of(layer)
-        if (base := _torch_base(layer)) is not None:
-            _set_class(layer, _FAST[base] if cls is base else _combined(_FAST[base], cls))
+    is_skipped, norms = _predicate(skip), _norms(model)
+    findings: Findings = {}
+    # Nothing changes until everything is decided, so a predicate that fails leaves no half measure.
+    plans = [
+        _plan(layer, findings)
+        for name, layer in norms
+        if not (isinstance(layer, _classes.Converted) or is_skipped(name, layer))
+    ]
+    for plan in plans:
+        if not isinstance(plan, Unknown):
+            plan()
+    if not any(isinstance(layer, _classes.Converted) for _, layer in norms):
+        found = f":\n{report(model)}" if norms else ": it has no norm layers"
+        warnings.warn(f"nothing in the {type(model).__name__} was converted{found}", stacklevel=2)
     return model
 
 
 def revert(model: Model) -> Model:
-    """Give `model` torch's own norm layers again, in place, and return it.
+    """Give each converted layer its own class again, in place.
 
-    Layers that torch has no match for stay: `LayerNorm2d`, and those with an `activation`.
+    fastnorm's layers become torch's. Those that torch has no match for stay: `LayerNorm2d`, and
+    any with an `activation`.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+
+    Returns
+    -------
+    torch.nn.Module
+        `model` itself.
+
+    Examples
+    --------
+    >>> layer = fastnorm.torch.convert(torch.nn.LayerNorm(8))
+    >>> type(fastnorm.torch.revert(layer)) is torch.nn.LayerNorm
+    True
     """
-    for layer in _layers(model):
-        original = _ORIGINAL.get(_class_of(layer))
-        if original is not None and getattr(layer, "activation", None) is None:
-            _set_class(layer, original)
+    for _, layer in _classes.named_layers(model):
+        _classes.restore(layer)
     return model
 
 
-def synchronize(model: Model, process_group: dist.ProcessGroup | None) -> Model:
-    for layer in _layers(model):
-        original = _class_of(layer) if _torch_base(layer) else _ORIGINAL.get(_class_of(layer))
-        if original is not None and issubclass(original, _BATCH_NORMS):
-            plain = original in _BATCH_NORMS
-            _set_class(layer, SyncBatchNorm if plain else _combined(SyncBatchNorm, original))
-            layer.process_group = process_group  # type: ignore[assignment]
-    return model
+class Row(NamedTuple):
+    """The layers of one class that fared alike."""
+
+    kind: str
+    names: tuple[str, ...]
+    reason: str | None
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    # A wrapper that put its own forward on a layer goes on calling the class that it found there.
-    return [layer for layer in model.modules() if "forward" not in vars(layer)]
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A model's norm layers, by class. It prints as a table.
+
+    Attributes
+    ----------
+    rows : tuple of (kind, names, reason)
+        A class's name, the names of its layers, and why they are not converted (None if they are).
+    converted, total : int
+        How many layers run on fastnorm, and how many norm layers there are.
+    """
+
+    rows: tuple[Row, ...]
+
+    @property
+    def converted(self) -> int:
+        return sum(len(row.names) for row in self.rows if row.reason is None)
+
+    @property
+    def total(self) -> int:
+        return sum(len(row.names) for row in self.rows)
+
+    def __repr__(self) -> str:
+        lines = [("layer", "count", "converted")]
+        for kind, names, reason in self.rows:
+            lines.append((kind, str(len(names)), f"no: {reason}" if reason else "yes"))
+        lines.append(("all", str(self.total), str(self.converted)))
+        width = max(len(line[0]) for line in lines)
+        return "\n".join(f"{kind:{width}}  {count:>5}  {state}" for kind, count, state in lines)
 
 
-def _torch_base(layer: nn.Module) -> Layer | None:
-    """The torch layer that `layer` is, if it computes just as that does."""
-    cls = type(layer)
-    base = next((base for base in cls.__mro__ if base in _FAST), None)
-    if base is None or any(
-        getattr(cls, m, None) is not getattr(base, m, None) for m in _COMPUTATION
-    ):
-        return None
-    # An attribute of one of these names would be taken for the option.
-    return None if hasattr(layer, "activation") or hasattr(layer, "negative_slope") else base
+def report(model: nn.Module) -> Report:
+    """Say which of a model's norm layers run on fastnorm, and why the others do not.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        It is not changed.
+
+    Returns
+    -------
+    Report
+
+    Examples
+    --------
+    >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.LazyBatchNorm1d())
+    >>> fastnorm.torch.report(fastnorm.torch.convert(model))
+    layer            count  converted
+    LayerNorm            1  yes
+    LazyBatchNorm1d      1  no: it is lazy; convert it after its first call
+    all                  2  1
+    """
+    findings: Findings = {}
+    names: dict[tuple[str, str | None], list[str]] = {}
+    for name, layer in _norms(model):
+        reason = None
+        if not isinstance(layer, _classes.Converted):
+            plan = _plan(layer, findings)
+            reason = str(plan) if isinstance(plan, Unknown) else "skipped, or not yet converted"
+        names.setdefault((_classes.class_of(layer).__name__, reason), []).append(name)
+    return Report(tuple(Row(kind, tuple(found), why) for (kind, why), found in names.items()))
 
 
-def _combined(fast: Layer, subclass: Layer) -> Layer:
-    """A user's subclass of a torch layer, with the `forward` of `fast`."""
-
-    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
-        # pickle cannot find this class by name, but can find the two that it is made of.
-        return _new_combined, (fast, subclass), layer.__getstate__()
-
-    if (fast, subclass) not in _COMBINED:
-        namespace = {"__reduce_ex__": reduce, "__init__": subclass.__init__}
-        cls = _COMBINED[fast, subclass] = type(subclass.__name__, (fast, subclass), namespace)
-        _ORIGINAL[cls] = subclass
-    return _COMBINED[fast, subclass]
+def _predicate(skip: Any) -> Callable[[str, nn.Module], bool]:
+    if callable(skip) and not isinstance(skip, type):
+        return skip  # type: ignore[no-any-return]
+    classes = () if skip is None else tuple(skip) if isinstance(skip, Iterable) else (skip,)
+    if not all(isinstance(cls, type) for cls in classes):
+        raise TypeError(f"skip is {skip!r}, but must be classes, or a function of (name, layer)")
+    return lambda name, layer: isinstance(layer, classes)
 
 
-def _new_combined(fast: Layer, subclass: Layer) -> nn.Module:
-    return object.__new__(_combined(fast, subclass))
+def _norms(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, layer) for name, layer in _classes.named_layers(model) if _is_norm(layer)]
 
 
-# torch parametrizes a layer by slipping a class over it, which must stay outermost.
+def _is_norm(layer: nn.Module) -> bool:
+    """Whether a layer seems to be a norm itself, rather than a block that holds one."""
+    if isinstance(layer, (_classes.Converted, *_classes.FAST)):
+        return True
+    is_named = any(_NORM_NAME.search(cls.__name__) for cls in type(layer).__mro__)
+    has_eps = any(name in vars(layer) for name in ("eps", "epsilon", "variance_epsilon"))
+    tensors = [t for t in _internals.tensors(layer).values() if not is_lazy(t)]
+    return (
+        is_named or (has_eps and bool(tensors) and all(t.dim() == 1 for t in tensors))
+    ) and not any(
+        _is_norm(child) or next(child.parameters(), None) is not None
+        for name, child in layer.named_children()
+        if name != "parametrizations"
+    )
 
 
-def _class_of(layer: nn.Module) -> Layer:
-    cls: Layer = parametrize.type_before_parametrizations(layer)
-    return cls
+def _plan(layer: nn.Module, findings: Findings) -> Callable[[], None] | Unknown:
+    """What would convert the layer, or why nothing can."""
+    if _classes.is_wrapped(layer):
+        return Unknown("a wrapper has replaced its forward")
+    base = _classes.torch_base(layer)
+    if base is not None:
+        if _classes.has_option_names(layer):
+            return Unknown("it has an attribute named activation or negative_slope")
+        cls, fast = _classes.class_of(layer), _classes.FAST[base]
+        new = fast if cls is base else _classes.combined(fast, cls)
+        return partial(_classes.set_class, layer, new)
 
-
-def _set_class(layer: nn.Module, cls: Layer) -> None:
-    if parametrize.is_parametrized(layer):
-        cls = type(type(layer).__name__, (cls,), dict(vars(type(layer))))
-    layer.__class__ = cls
+    if isinstance(layer, LazyModuleMixin):
+        return Unknown("it is lazy; convert it after its first call")
+    key = _probe.fingerprint(layer)
+    if key not in findings:
+        try:
+            findings[key] = _probe.form_of(layer)
+        except Unknown as reason:
+            findings[key] = reason
+    found = findings[key]
+    return found if isinstance(found, Unknown) else partial(_probe.adopt, layer, found)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
-from fastnorm import Stats
+from fastnorm import Moments, Stats
 from fastnorm.torch import _kernels, _operators, _second_order
 from fastnorm.torch._context import is_plain_backward
-from fastnorm.torch._norm import Gradients, Needs, Norm
+from fastnorm.torch._recompute import Kept, is_recomputing, remember
 from fastnorm.torch._running import Running
+from fastnorm.torch._spec import Gradients, Needs, Spec, in_torch_layout, is_linear
 
 
 def _gradients(
-    norm: Norm,
+    spec: Spec,
     dy: Tensor,
-    x: Tensor,
+    x: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     mask: Tensor | None,
@@ -27,10 +29,26 @@ def _gradients(
 ) -> Gradients:
     if is_plain_backward(dy, x):
         if not is_grad_enabled():
-            return _kernels.backward(norm, dy, x, weight, bias, mask, stats, needs)
-        if _second_order.covers(norm, mask):
-            return _second_order.gradients(dy, x, weight, bias, (norm, stats, needs))
-    return _operators.gradients(norm, dy, x, weight, bias, mask, stats.mean, stats.rstd, needs)
+            x = in_torch_layout(dy) if x is None else x  # Its values then have no effect.
+            return _kernels.backward(spec, dy, x, weight, bias, mask, stats, needs)
+        if x is not None and _second_order.covers(spec, mask):
+            return _second_order.gradients(dy, x, weight, bias, (spec, stats, needs))
+    return _operators.gradients(spec, dy, x, weight, bias, mask, stats.mean, stats.rstd, needs)
+
+
+def _again(
+    spec: Spec,
+    inputs: list[Kept],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    given: Running | None,
+    moments: Moments | None,
+) -> Tensor:
+    """A norm's output once more, with no collective and no update of running statistics."""
+    x, *masks = (kept.get() for kept in inputs)
+    mask = masks[0] if masks else None
+    y: Tensor = _kernels.forward(spec, x, weight, bias, mask, given, False, moments)
+    return y
 
 
 class FastNorm(Function):
@@ -40,20 +58,34 @@ class FastNorm(Function):
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        rest: tuple[Norm, Tensor | None, Running | None],
+        rest: tuple[Spec, Tensor | None, Running | None],
     ) -> Any:
-        norm, mask, running = rest
-        y, stats = _kernels.forward(norm, x, weight, bias, mask, running, True)
+        spec, mask, running = rest
+        moments = None if spec.process_group is None else _kernels.shared_moments(spec, x, mask)
+        y, stats = _kernels.forward(spec, x, weight, bias, mask, running, True, moments)
+        ctx.state = spec, stats
+        if spec.frozen and is_linear(spec, weight, bias, mask):
+            ctx.save_for_backward(None, weight, bias, mask)
+            return y
         ctx.save_for_backward(x, weight, bias, mask)
-        ctx.state = norm, stats
+        if is_recomputing():
+            # Before backward, FSDP may free the parameters, and another call move the statistics.
+            weight, bias = (None if p is None else p.clone() for p in (weight, bias))
+            given = None
+            if running is not None and spec.frozen:
+                given = Running(running.mean.clone(), running.var.clone(), 0.0)
+            inputs = [Kept(tensor) for tensor in (x, mask) if tensor is not None]
+            make = partial(_again, spec, inputs, weight, bias, given, moments)
+            ctx.recipe = remember(y, ctx, make, inputs)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, mask = ctx.saved_tensors
-        norm, stats = ctx.state
+        spec, stats = ctx.state
+        ctx.recipe = None
         needs = ctx.needs_input_grad[:3]
-        return *_gradients(norm, dy, x, weight, bias, mask, stats, needs), None
+        return *_gradients(spec, dy, x, weight, bias, mask, stats, needs), None
 
 
 class FastAddNorm(Function):
@@ -64,12 +96,13 @@ class FastAddNorm(Function):
         residual: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        norm: Norm,
+        spec: Spec,
     ) -> tuple[Tensor, Tensor]:
-        y, total, stats = _kernels.add_forward(norm, x, residual, weight, bias, True)
+        norm = _kernels.define(spec, x, weight, bias, None)
+        y, total, stats = norm.forward(residual=residual, return_stats=True)
         ctx.save_for_backward(total, weight, bias, None)
         ctx.set_materialize_grads(False)
-        ctx.state = norm, stats
+        ctx.state = spec, stats
         return y, total
 
     @staticmethod
@@ -77,16 +110,15 @@ class FastAddNorm(Function):
         if dy is None:
             return dtotal, dtotal, None, None, None
         total, weight, bias, _ = ctx.saved_tensors
-        norm, stats = ctx.state
+        spec, stats = ctx.state
         of_x, of_residual, of_weight, of_bias, _ = ctx.needs_input_grad
         needs = (of_x or of_residual, of_weight, of_bias)
         incoming = [dy] if dtotal is None else [dy, dtotal]
         if not is_grad_enabled() and all(is_plain_backward(d, total) for d in incoming):
-            dx, dweight, dbias = _kernels.add_backward(
-                norm, dy, dtotal, total, weight, bias, stats, needs
-            )
+            norm = _kernels.define(spec, total, weight, bias, None)
+            dx, dweight, dbias = norm.backward(dy, stats, needs=needs, dtotal=dtotal)
         else:
-            dx, dweight, dbias = _gradients(norm, dy, total, weight, bias, None, stats, needs)
+            dx, dweight, dbias = _gradients(spec, dy, total, weight, bias, None, stats, needs)
             if dx is not None and dtotal is not None:
                 dx = dx + dtotal
         return dx, dx, dweight, dbias, None

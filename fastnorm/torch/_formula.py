@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as nn_functional
 
+from fastnorm.torch._arguments import check_activation
 from fastnorm.torch._distributed import sum_over_ranks
-from fastnorm.torch._norm import (
+from fastnorm.torch._running import Running
+from fastnorm.torch._spec import (
+    Activation,
     Gradients,
     Needs,
-    Norm,
+    Spec,
     count_values,
     grouped,
     result_type,
@@ -26,47 +29,40 @@ from fastnorm.torch._norm import (
     sum_over,
 )
 
-ACTIVATIONS = (None, "relu", "leaky_relu", "silu", "gelu", "gelu_tanh")
 
-
-def check_activation(activation: str | None) -> None:
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}, but must be one of {ACTIVATIONS}")
-
-
-def activate(norm: Norm, z: Tensor) -> Tensor:
-    check_activation(norm.activation)
-    if norm.activation is None:
+def activate(z: Tensor, activation: Activation | None, negative_slope: float) -> Tensor:
+    check_activation(activation)
+    if activation is None:
         return z
-    if norm.activation == "relu":
+    if activation == "relu":
         return nn_functional.relu(z)
-    if norm.activation == "leaky_relu":
-        return nn_functional.leaky_relu(z, norm.negative_slope)
-    if norm.activation == "silu":
+    if activation == "leaky_relu":
+        return nn_functional.leaky_relu(z, negative_slope)
+    if activation == "silu":
         return nn_functional.silu(z)
-    return nn_functional.gelu(z, approximate="tanh" if norm.activation == "gelu_tanh" else "none")
+    return nn_functional.gelu(z, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
 def widened(values: Tensor) -> Tensor:
     return values.to(torch.float32 if values.device.type in ("mps", "xpu") else torch.float64)
 
 
-def reciprocal_std(norm: Norm, var: Tensor) -> Tensor:
+def reciprocal_std(spec: Spec, var: Tensor) -> Tensor:
     """rstd, with no infinity in it or in its derivatives where the variance is 0."""
-    if norm.eps_mode not in ("inside_sqrt", "outside_sqrt"):
-        raise ValueError(f"eps_mode is {norm.eps_mode!r}, not 'inside_sqrt' or 'outside_sqrt'")
-    if not norm.eps >= 0:
-        raise ValueError(f"eps is {norm.eps}, but must be at least 0")
-    if not norm.normalize_variance:
+    if spec.eps_mode not in ("inside_sqrt", "outside_sqrt"):
+        raise ValueError(f"eps_mode is {spec.eps_mode!r}, not 'inside_sqrt' or 'outside_sqrt'")
+    if not spec.eps >= 0:
+        raise ValueError(f"eps is {spec.eps}, but must be at least 0")
+    if not spec.normalize_variance:
         return torch.ones_like(var)
-    inside, outside = (norm.eps, 0.0) if norm.eps_mode == "inside_sqrt" else (0.0, norm.eps)
+    inside, outside = (spec.eps, 0.0) if spec.eps_mode == "inside_sqrt" else (0.0, spec.eps)
     square = var + inside
     spread = torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt()) + outside
     return torch.where(spread == 0, 0, 1 / torch.where(spread == 0, 1, spread))
 
 
 def forward(
-    norm: Norm,
+    spec: Spec,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -76,13 +72,13 @@ def forward(
     """Return y, mean, rstd and count. `given` is a mean and rstd to use instead of x's own."""
     dtype = result_type(x)
     _check_mask(mask, x)
-    shape, axes = grouped(norm, x)
+    shape, axes = grouped(spec, x)
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
     valid = None if mask is None else mask.expand(x.shape).reshape(shape)
-    count = sum_over_ranks(count_values(norm, x, mask), norm.process_group)
+    count = sum_over_ranks(count_values(spec, x, mask), spec.process_group)
 
     def average(values: Tensor) -> Tensor:
-        total = sum_over_ranks(sum_over(values, axes), norm.process_group)
+        total = sum_over_ranks(sum_over(values, axes), spec.process_group)
         return total / count.reshape(kept).clamp_min(1)
 
     values = _masked(valid, widened(x).reshape(shape))
@@ -92,23 +88,49 @@ def forward(
     else:
         mean = values.new_zeros(kept)
         # The second pass removes the first one's rounding, so that a constant leaves exactly 0.
-        for _ in range(0 if norm.kind == "rms" else 2):
+        for _ in range(0 if spec.kind == "rms" else 2):
             shift = average(values)
             mean, values = mean + shift, _masked(valid, values - shift)
-        rstd = reciprocal_std(norm, average(values.square()))
+        rstd = reciprocal_std(spec, average(values.square()))
 
     z = (values * rstd).reshape(x.shape)
     if weight is not None:
-        z = z * aligned("weight", weight, norm, x)
+        z = z * aligned("weight", weight, spec, x)
     if bias is not None:
-        z = z + aligned("bias", bias, norm, x)
-    y = _masked(mask, activate(norm, _masked(mask, z))).to(dtype)
-    statistics = statistics_shape(norm, x)
+        z = z + aligned("bias", bias, spec, x)
+    y = _masked(mask, activate(_masked(mask, z), spec.activation, spec.negative_slope)).to(dtype)
+    statistics = statistics_shape(spec, x)
     return y, mean.reshape(statistics), rstd.reshape(statistics), count
 
 
+def scale_and_shift(
+    spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running
+) -> Tensor:
+    """Frozen batch norm, in steps that the compiler can fuse, or fold into a convolution.
+
+    With no sum to take, float32 meets the accuracy bounds, as long as the mean is subtracted first.
+    """
+    dtype = result_type(x)
+    wide = torch.promote_types(torch.promote_types(dtype, running.mean.dtype), torch.float32)
+
+    def spread(name: str, values: Tensor) -> Tensor:
+        values = aligned(name, values, spec, x)
+        if values.requires_grad and torch.is_grad_enabled():
+            values = widened(values).expand(x.shape)  # Its gradient is then summed in float64.
+        return values.to(wide)
+
+    var = spread("running_var", running.var)
+    rstd = (var + spec.eps).rsqrt() if spec.eps > 0 else reciprocal_std(spec, var)
+    z = (x.to(wide) - spread("running_mean", running.mean)) * rstd
+    if weight is not None:
+        z = z * spread("weight", weight)
+    if bias is not None:
+        z = z + spread("bias", bias)
+    return activate(z, spec.activation, spec.negative_slope).to(dtype)
+
+
 def backward(
-    norm: Norm,
+    spec: Spec,
     dy: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -120,7 +142,7 @@ def backward(
     """Gradients that can be differentiated in turn, if grad mode is on."""
     with torch.enable_grad():
         x, weight, bias = inputs = aliases(x, weight, bias)
-        y = forward(norm, x, weight, bias, mask, given)[0]
+        y = forward(spec, x, weight, bias, mask, given)[0]
     dx, dweight, dbias = pull_back([y], inputs, [dy.to(y.dtype)], needs)
     return dx, dweight, dbias
 
@@ -160,8 +182,6 @@ def _masked(mask: Tensor | None, values: Tensor) -> Tensor:
 def _check_mask(mask: Tensor | None, x: Tensor) -> None:
     if mask is None:
         return
-    if mask.dtype != torch.bool:
-        raise TypeError(f"mask is {mask.dtype}, but must be boolean")
     if mask.dim() != x.dim() or any(
         size != 1 and size != full for size, full in zip(mask.shape, x.shape, strict=True)
     ):
@@ -171,12 +191,12 @@ def _check_mask(mask: Tensor | None, x: Tensor) -> None:
         )
 
 
-def aligned(name: str, parameter: Tensor, norm: Norm, x: Tensor) -> Tensor:
+def aligned(name: str, parameter: Tensor, spec: Spec, x: Tensor) -> Tensor:
     """A weight or bias, reshaped to broadcast against x."""
-    if norm.kind in ("layer", "rms"):
-        axes = grouped(norm, x)[1]
+    if spec.kind in ("layer", "rms"):
+        axes = grouped(spec, x)[1]
     else:
-        axes = [0, 1] if parameter.dim() == 2 and norm.kind != "batch" else [1]
+        axes = [0, 1] if parameter.dim() == 2 and spec.kind != "batch" else [1]
     needed = [x.shape[axis] for axis in axes]
     if list(parameter.shape) != needed:
         raise ValueError(f"{name} has shape {list(parameter.shape)}, but needs {needed}")

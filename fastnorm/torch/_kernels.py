@@ -1,4 +1,4 @@
-"""A `Norm` as calls of fastnorm's public functions. Autograd does not see these."""
+"""A `Spec` on fastnorm's kernels. Autograd does not see these calls."""
 
 from __future__ import annotations
 
@@ -7,71 +7,76 @@ from typing import Any
 
 from torch import Tensor
 
-import fastnorm
-from fastnorm import Stats
+from fastnorm import Moments, Stats, _core
 from fastnorm.torch import _distributed
-from fastnorm.torch._norm import Gradients, Needs, Norm, count_values
 from fastnorm.torch._running import Running, check_running, update_running
+from fastnorm.torch._spec import Gradients, Needs, Spec, count_values
+
+OPERATORS = {kind: f"{kind}_norm" for kind in ("batch", "instance", "group", "layer", "rms")}
+OPERATORS["mvn"] = "mvn"
+
+
+def define(
+    spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor | None
+) -> _core.Norm:
+    kind, eps, activation, negative_slope, axis, groups, _, _, normalize_variance, eps_mode = spec
+    return _core.define(
+        OPERATORS[kind],
+        x,
+        weight,
+        bias,
+        axis=axis,
+        num_groups=groups,
+        mask=mask,
+        activation=activation,
+        negative_slope=negative_slope,
+        eps=eps,
+        normalize_variance=normalize_variance,
+        eps_mode=eps_mode,
+    )
+
+
+def shared_moments(spec: Spec, x: Tensor, mask: Tensor | None) -> Moments | None:
+    """The moments of all ranks' values together, if the norm has a process group."""
+    if spec.process_group is None:
+        return None
+    return _distributed.merge(define(spec, x, None, None, mask).moments(), spec.process_group)
 
 
 def forward(
-    norm: Norm,
+    spec: Spec,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     mask: Tensor | None,
     running: Running | None,
     return_stats: bool,
+    moments: Moments | None = None,
 ) -> Any:
     """Return y, or (y, stats). `running` is updated unless the norm is frozen."""
-    # Keywords are spelled out: gathering them in a dict costs as much as a small kernel.
-    # fmt: off
-    kind, eps, activation, slope, axis, groups, frozen, ranks, normalize_variance, eps_mode = norm
-    if kind == "layer":
-        return fastnorm.layer_norm(
-            x, weight, bias, axis=axis, eps=eps, mask=mask,
-            activation=activation, negative_slope=slope, return_stats=return_stats,
+    norm = define(spec, x, weight, bias, mask)
+    if spec.process_group is not None and moments is None:
+        moments = shared_moments(spec, x, mask)
+    if running is None:
+        return norm.forward(return_stats=return_stats, moments=moments)
+    if spec.kind == "batch":
+        return norm.forward(
+            return_stats=return_stats,
+            moments=moments,
+            running_mean=running.mean,
+            running_var=running.var,
+            training=not spec.frozen,
+            momentum=float(running.momentum),
         )
-    if ranks is not None:
-        y, stats, _ = _distributed.forward(norm, x, weight, bias, mask, running)
-        return (y, stats) if return_stats else y
-    if kind == "batch":
-        mean, var, momentum = running or (None, None, 0.0)
-        return fastnorm.batch_norm(
-            x, weight, bias, running_mean=mean, running_var=var, training=not frozen,
-            momentum=float(momentum), eps=eps, mask=mask,
-            activation=activation, negative_slope=slope, return_stats=return_stats,
-        )
-    if kind == "rms":
-        return fastnorm.rms_norm(
-            x, weight, axis=axis, eps=eps, mask=mask,
-            activation=activation, negative_slope=slope, return_stats=return_stats,
-        )
-    if kind == "group":
-        return fastnorm.group_norm(
-            x, groups, weight, bias, eps=eps, mask=mask,
-            activation=activation, negative_slope=slope, return_stats=return_stats,
-        )
-    if kind == "instance" and running is not None:
-        check_running(running, x)
-        y, stats = forward(norm, x, weight, bias, mask, None, True)
-        count = math.prod(x.shape[2:]) if mask is None else count_values(norm, x, mask)
-        update_running(running, stats.mean, stats.rstd, count, eps)
-        return (y, stats) if return_stats else y
-    if kind == "instance":
-        return fastnorm.instance_norm(
-            x, weight, bias, eps=eps, mask=mask,
-            activation=activation, negative_slope=slope, return_stats=return_stats,
-        )
-    return fastnorm.mvn(
-        x, axis=axis, normalize_variance=normalize_variance, eps=eps, eps_mode=eps_mode,
-        mask=mask, return_stats=return_stats,
-    )
-    # fmt: on
+    check_running(running, x)
+    y, stats = norm.forward(return_stats=True)
+    count = math.prod(x.shape[2:]) if mask is None else count_values(spec, x, mask)
+    update_running(running, stats.mean, stats.rstd, count, spec.eps)
+    return (y, stats) if return_stats else y
 
 
 def backward(
-    norm: Norm,
+    spec: Spec,
     dy: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -80,75 +85,15 @@ def backward(
     stats: Stats,
     needs: Needs,
 ) -> Gradients:
-    # fmt: off
-    kind, eps, activation, slope, axis, groups, _, ranks, normalize_variance, eps_mode = norm
-    if kind == "layer":
-        return fastnorm.layer_norm_backward(
-            dy, x, stats, weight, bias, axis=axis, mask=mask,
-            activation=activation, negative_slope=slope, needs=needs,
-        )
-    if ranks is not None:
-        return _distributed.backward(norm, dy, x, weight, bias, mask, stats, needs)
-    if kind == "batch":
-        return fastnorm.batch_norm_backward(
-            dy, x, stats, weight, bias, mask=mask,
-            activation=activation, negative_slope=slope, needs=needs,
-        )
-    if kind == "rms":
-        return fastnorm.rms_norm_backward(
-            dy, x, stats, weight, axis=axis, mask=mask,
-            activation=activation, negative_slope=slope, needs=needs,
-        )
-    if kind == "group":
-        return fastnorm.group_norm_backward(
-            dy, x, stats, groups, weight, bias, mask=mask,
-            activation=activation, negative_slope=slope, needs=needs,
-        )
-    if kind == "instance":
-        return fastnorm.instance_norm_backward(
-            dy, x, stats, weight, bias, mask=mask,
-            activation=activation, negative_slope=slope, needs=needs,
-        )
-    return fastnorm.mvn_backward(
-        dy, x, stats, axis=axis, normalize_variance=normalize_variance, eps=eps,
-        eps_mode=eps_mode, mask=mask, needs=needs,
+    """Across processes: dx as for the one big batch, and this rank's share of dweight and dbias."""
+    norm = define(spec, x, weight, bias, mask)
+    if spec.process_group is None:
+        return norm.backward(dy, stats, needs=needs)
+    own = define(spec, x, weight, bias, mask).grad_sums(dy, stats)
+    # Even if this rank wants no dx: another may, and would wait for ever.
+    sums = _distributed.add_up(own, spec.process_group)
+    return (
+        norm.backward(dy, stats, needs=(needs[0], False, False), sums=sums).dx,
+        own.dy_xhat.to(weight.dtype) if weight is not None and needs[1] else None,
+        own.dy.to(bias.dtype) if bias is not None and needs[2] else None,
     )
-    # fmt: on
-
-
-def add_forward(
-    norm: Norm,
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    return_stats: bool,
-) -> Any:
-    """Return (y, total), or (y, total, stats)."""
-    parameters = (weight,) if norm.kind == "rms" else (weight, bias)
-    run: Any = fastnorm.add_rms_norm if norm.kind == "rms" else fastnorm.add_layer_norm
-    return run(
-        x, residual, *parameters, axis=norm.axis, eps=norm.eps,
-        activation=norm.activation, negative_slope=norm.negative_slope, return_stats=return_stats,
-    )  # fmt: skip
-
-
-def add_backward(
-    norm: Norm,
-    dy: Tensor,
-    dtotal: Tensor | None,
-    total: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    stats: Stats,
-    needs: Needs,
-) -> Gradients:
-    parameters = (weight,) if norm.kind == "rms" else (weight, bias)
-    run: Any = (
-        fastnorm.add_rms_norm_backward if norm.kind == "rms" else fastnorm.add_layer_norm_backward
-    )
-    grads: Gradients = run(
-        dy, dtotal, total, stats, *parameters, axis=norm.axis,
-        activation=norm.activation, negative_slope=norm.negative_slope, needs=needs,
-    )  # fmt: skip
-    return grads

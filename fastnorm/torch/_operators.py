@@ -1,4 +1,6 @@
-"""`torch.ops.fastnorm.norm` and its backward, for compilers, exporters and dispatch modes.
+"""`torch.ops.fastnorm.norm` and its backward, for the compiler and for dispatch modes.
+
+Stored programs name them, so their schemas are fixed.
 
 An operator that writes to its arguments cannot have a derivative, so these return the
 statistics and leave the running ones to the caller. An output that is absent is an empty tensor.
@@ -12,18 +14,20 @@ import torch
 from torch import Tensor
 
 from fastnorm import Stats
-from fastnorm.torch import _distributed, _formula, _kernels
-from fastnorm.torch._context import in_forward_mode, is_first_order
-from fastnorm.torch._norm import (
+from fastnorm.torch import _formula, _kernels
+from fastnorm.torch._context import is_first_order
+from fastnorm.torch._internals import in_forward_mode
+from fastnorm.torch._running import Running
+from fastnorm.torch._spec import (
     Gradients,
     Needs,
-    Norm,
+    Spec,
     count_values,
     in_torch_layout,
+    is_linear,
     result_type,
     statistics_shape,
 )
-from fastnorm.torch._running import Running
 
 _TENSORS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? mask"
 _NORM = (
@@ -31,12 +35,15 @@ _NORM = (
     "bool frozen, str? process_group, bool normalize_variance, str eps_mode"
 )
 
+# Both take any strides, so the compiler may leave data in the layout that its convolutions want.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+
 _library = torch.library.Library("fastnorm", "DEF")  # type: ignore[no-untyped-call]
 
 
-def _norm_of(fields: tuple[Any, ...]) -> Norm:
-    norm = Norm(*fields)
-    return norm._replace(axis=tuple(norm.axis))
+def _spec_of(fields: tuple[Any, ...]) -> Spec:
+    spec = Spec(*fields)
+    return spec._replace(axis=tuple(spec.axis))
 
 
 def _absent(x: Tensor) -> Tensor:
@@ -57,32 +64,33 @@ def _forward(
             "forward-mode derivatives cannot pass through an exported or traced fastnorm "
             "operator; take them on the model itself"
         )
-    norm, x = _norm_of(fields), in_torch_layout(x)
-    if norm.process_group is not None:
-        y, stats, count = _distributed.forward(norm, x, weight, bias, mask, None)
+    spec, x = _spec_of(fields), in_torch_layout(x)
+    given = None
+    if spec.frozen and given_mean is not None and given_var is not None:
+        given = Running(given_mean, given_var, 0.0)
+    moments = _kernels.shared_moments(spec, x, mask)
+    y, stats = _kernels.forward(spec, x, weight, bias, mask, given, True, moments)
+    if moments is not None:
+        count = moments.count
     else:
-        given = None
-        if norm.frozen and given_mean is not None and given_var is not None:
-            given = Running(given_mean, given_var, 0.0)
-        y, stats = _kernels.forward(norm, x, weight, bias, mask, given, True)
-        count = count_values(norm, x, mask) if _is_counted(norm) else _absent(x).long()
+        count = count_values(spec, x, mask) if _is_counted(spec) else _absent(x).long()
     mean = _absent(x) if stats.mean is None else stats.mean
     return y, mean.contiguous(), stats.rstd.contiguous(), count.contiguous()
 
 
-def _is_counted(norm: Norm) -> bool:
+def _is_counted(spec: Spec) -> bool:
     """Only running statistics need the counts."""
-    return norm.kind in ("batch", "instance") and not norm.frozen
+    return spec.kind in ("batch", "instance") and not spec.frozen
 
 
 def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    norm = _norm_of(arguments[-len(Norm._fields) :])
-    shape = statistics_shape(norm, x)
+    spec = _spec_of(arguments[-len(Spec._fields) :])
+    shape = statistics_shape(spec, x)
     return (
         torch.empty_like(in_torch_layout(x), dtype=result_type(x)),
-        _absent(x) if norm.kind == "rms" else x.new_empty(shape, dtype=torch.float64),
+        _absent(x) if spec.kind == "rms" else x.new_empty(shape, dtype=torch.float64),
         x.new_empty(shape, dtype=torch.float64),
-        x.new_empty(shape if _is_counted(norm) else [0], dtype=torch.int64),
+        x.new_empty(shape if _is_counted(spec) else [0], dtype=torch.int64),
     )
 
 
@@ -97,10 +105,10 @@ def _backward(
     needs: list[bool],
     *fields: Any,
 ) -> tuple[Tensor, ...]:
-    norm, x = _norm_of(fields), in_torch_layout(x)
-    stats = Stats(None if norm.kind == "rms" else mean, rstd, norm.frozen)
+    spec, x = _spec_of(fields), in_torch_layout(x)
+    stats = Stats(None if spec.kind == "rms" else mean, rstd, spec.frozen)
     wanted = (needs[0], needs[1], needs[2])
-    grads = _kernels.backward(norm, dy, x, weight, bias, mask, stats, wanted)
+    grads = _kernels.backward(spec, dy, x, weight, bias, mask, stats, wanted)
     dx, dweight, dbias = (_absent(x) if grad is None else grad for grad in grads)
     return dx, dweight.contiguous(), dbias.contiguous()
 
@@ -124,9 +132,9 @@ def _fake_backward(
 
 
 def gradients(
-    norm: Norm,
+    spec: Spec,
     dy: Tensor,
-    x: Tensor,
+    x: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     mask: Tensor | None,
@@ -135,21 +143,25 @@ def gradients(
     needs: Needs,
 ) -> Gradients:
     """The backward operator's gradients, or the formula's if they will be differentiated."""
+    if x is None:
+        scale = rstd if weight is None else rstd * weight
+        return dy * _formula.aligned("weight", scale, spec, dy), None, None
     mean = _absent(x) if mean is None else mean
     if not is_first_order(dy):
-        given = (mean, rstd) if norm.frozen else None
-        return _formula.backward(norm, dy, x, weight, bias, mask, given, needs)
-    grads = torch.ops.fastnorm.norm_backward(dy, x, weight, bias, mask, mean, rstd, needs, *norm)
+        given = (mean, rstd) if spec.frozen else None
+        return _formula.backward(spec, dy, x, weight, bias, mask, given, needs)
+    grads = torch.ops.fastnorm.norm_backward(dy, x, weight, bias, mask, mean, rstd, needs, *spec)
     dx, dweight, dbias = (grad if need else None for grad, need in zip(grads, needs, strict=True))
     return dx, dweight, dbias
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    # The same four as the eager route: checkpointing may run forward by one and again by the other.
-    ctx.save_for_backward(*inputs[:4])
+    spec, (x, weight, bias, mask) = _spec_of(inputs[-len(Spec._fields) :]), inputs[:4]
+    # The same as the eager route: checkpointing may run forward by one and again by the other.
+    ctx.save_for_backward(None if is_linear(spec, weight, bias, mask) else x, weight, bias, mask)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.norm, ctx.statistics = _norm_of(inputs[-len(Norm._fields) :]), output[1:3]
+    ctx.spec, ctx.statistics = spec, output[1:3]
 
 
 def _differentiate(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -158,7 +170,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None
     needs, others = ctx.needs_input_grad[:3], ctx.needs_input_grad[3:]
     grads: Gradients = (None, None, None)
     if dy is not None:
-        grads = gradients(ctx.norm, dy, x, weight, bias, mask, mean, rstd, needs)
+        grads = gradients(ctx.spec, dy, x, weight, bias, mask, mean, rstd, needs)
     return *grads, *[None] * len(others)
 
 
@@ -171,7 +183,7 @@ def _refuse_to_differentiate(*_: Any) -> None:
 def _register(
     name: str, signature: str, real: Any, fake: Any, backward: Any, save: Any = None
 ) -> None:
-    _library.define(name + signature, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
+    _library.define(name + signature, tags=_TAGS)  # type: ignore[no-untyped-call]
     _library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"fastnorm::{name}", fake, lib=_library)
     torch.library.register_autograd(f"fastnorm::{name}", backward, setup_context=save, lib=_library)

@@ -1,4 +1,4 @@
-"""Running statistics, where a kernel cannot keep them: in instance norm, and in a graph."""
+"""Running statistics, where a kernel cannot keep them: in instance spec, and in a graph."""
 
 from __future__ import annotations
 

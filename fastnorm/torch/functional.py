@@ -1,10 +1,4 @@
-"""The norms of `torch.nn.functional`, with masks and fused activations, and three more.
-
-`mask` is boolean and true where the input is valid. It has the input's rank, and each of its sizes
-is the input's or 1. Other positions affect nothing, and their output and gradient are 0.
-
-`activation` is None, "relu", "leaky_relu" (with `negative_slope`), "silu", "gelu" or "gelu_tanh".
-"""
+"""The norms of `torch.nn.functional`, with masks and fused activations, and three more."""
 
 from __future__ import annotations
 
@@ -13,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastnorm.torch._arguments import autocast, check_tensors, rms_eps, trailing_axes
-from fastnorm.torch._norm import Norm
+from fastnorm.torch._arguments import autocast, autocast_rms, check_tensors, rms_eps, trailing_axes
 from fastnorm.torch._routes import add_and_normalize, normalize
 from fastnorm.torch._running import running_statistics
+from fastnorm.torch._spec import Activation, EpsMode, Spec
 
 __all__ = [
     "add_layer_norm",
@@ -41,22 +35,53 @@ def batch_norm(
     eps: float = 1e-5,
     *,
     mask: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """Normalize each channel of an (N, C, ...) input over the batch and the other axes.
+    """Normalize each channel over the batch and the other axes.
 
-    With `training`, the batch's statistics are used, and blended into the running ones in place.
-    Otherwise the running statistics are used, if there are any.
+    Parameters
+    ----------
+    input : Tensor
+        Of shape (N, C, ...).
+    running_mean, running_var : Tensor or None
+        Of shape (C,). Give both or neither.
+    weight, bias : Tensor, optional
+        Of shape (C,).
+    training : bool
+        Use the batch's statistics, and blend them into the running ones in place. Otherwise the
+        running statistics are used, if there are any.
+    momentum : float
+        The share of the new statistics in the running ones.
+    eps : float
+        Added to the variance.
+    mask : Tensor, optional
+        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
+        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
+    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
+        Applied to the result in the same pass.
+    negative_slope : float
+        The slope of "leaky_relu" below 0.
+
+    Returns
+    -------
+    Tensor
+        Of the input's shape.
+
+    Examples
+    --------
+    >>> x, mean, var = torch.tensor([[1.0], [3.0]]), torch.zeros(1), torch.ones(1)
+    >>> fastnorm.torch.functional.batch_norm(x, mean, var, training=True, eps=0.0).tolist()
+    [[-1.0], [1.0]]
+    >>> mean
+    tensor([0.2000])
     """
-    check_tensors(
-        input=input, running_mean=running_mean, running_var=running_var,
-        weight=weight, bias=bias, mask=mask,
-    )  # fmt: skip
+    check_tensors(input=input, weight=weight, bias=bias)
+    check_tensors(running_mean=running_mean, running_var=running_var)
     running = running_statistics(running_mean, running_var, momentum)
     frozen = running is not None and not training
-    norm = Norm("batch", eps, activation, negative_slope, (), 0, frozen)
-    return normalize(norm, input, weight, bias, mask, running)
+    spec = Spec("batch", eps, activation, negative_slope, (), 0, frozen)
+    return normalize(spec, input, weight, bias, mask, running)
 
 
 def instance_norm(
@@ -70,26 +95,55 @@ def instance_norm(
     eps: float = 1e-5,
     *,
     mask: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """Normalize each channel of each sample of an (N, C, ...) input.
+    """Normalize each channel of each sample.
 
-    With `use_input_stats`, `weight` and `bias` may be (C,) or (N, C), and the samples' average
-    statistics are blended into the running ones in place. Otherwise the running ones are used.
+    Parameters
+    ----------
+    input : Tensor
+        Of shape (N, C, ...).
+    running_mean, running_var : Tensor or None
+        Of shape (C,). Give both or neither.
+    weight, bias : Tensor, optional
+        Of shape (C,), or with `use_input_stats` also (N, C).
+    use_input_stats : bool
+        Use each sample's statistics, and blend their average into the running ones in place.
+        Otherwise the running statistics are used.
+    momentum : float
+        The share of the new statistics in the running ones.
+    eps : float
+        Added to the variance.
+    mask : Tensor, optional
+        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
+        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
+    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
+        Applied to the result in the same pass.
+    negative_slope : float
+        The slope of "leaky_relu" below 0.
+
+    Returns
+    -------
+    Tensor
+        Of the input's shape.
+
+    Examples
+    --------
+    >>> x, valid = torch.tensor([[[1.0, 3.0, 99.0]]]), torch.tensor([[[1, 1, 0]]])
+    >>> fastnorm.torch.functional.instance_norm(x, eps=0.0, mask=valid)
+    tensor([[[-1.,  1.,  0.]]])
     """
-    check_tensors(
-        input=input, running_mean=running_mean, running_var=running_var,
-        weight=weight, bias=bias, mask=mask,
-    )  # fmt: skip
+    check_tensors(input=input, weight=weight, bias=bias)
+    check_tensors(running_mean=running_mean, running_var=running_var)
     running = running_statistics(running_mean, running_var, momentum)
     if not use_input_stats:
         if running is None:
             raise ValueError("use_input_stats=False needs running_mean and running_var")
-        norm = Norm("batch", eps, activation, negative_slope, frozen=True)
-        return normalize(norm, input, weight, bias, mask, running)
-    norm = Norm("instance", eps, activation, negative_slope)
-    return normalize(norm, input, weight, bias, mask, running)
+        spec = Spec("batch", eps, activation, negative_slope, frozen=True)
+        return normalize(spec, input, weight, bias, mask, running)
+    spec = Spec("instance", eps, activation, negative_slope)
+    return normalize(spec, input, weight, bias, mask, running)
 
 
 def group_norm(
@@ -100,16 +154,43 @@ def group_norm(
     eps: float = 1e-5,
     *,
     mask: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """Normalize each group of channels of each sample of an (N, C, ...) input.
+    """Normalize each group of channels of each sample.
 
-    `weight` and `bias` may be (C,) or (N, C).
+    Parameters
+    ----------
+    input : Tensor
+        Of shape (N, C, ...).
+    num_groups : int
+        A divisor of C.
+    weight, bias : Tensor, optional
+        Of shape (C,) or (N, C).
+    eps : float
+        Added to the variance.
+    mask : Tensor, optional
+        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
+        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
+    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
+        Applied to the result in the same pass.
+    negative_slope : float
+        The slope of "leaky_relu" below 0.
+
+    Returns
+    -------
+    Tensor
+        Of the input's shape.
+
+    Examples
+    --------
+    >>> x = torch.tensor([[1.0, 3.0, 50.0, 10.0]])
+    >>> fastnorm.torch.functional.group_norm(x, 2, eps=0.0, activation="relu")
+    tensor([[0., 1., 1., 0.]])
     """
-    check_tensors(input=input, weight=weight, bias=bias, mask=mask)
-    norm = Norm("group", eps, activation, negative_slope, (), num_groups)
-    return normalize(norm, autocast(input), weight, bias, mask)
+    check_tensors(input=input, weight=weight, bias=bias)
+    spec = Spec("group", eps, activation, negative_slope, (), num_groups)
+    return normalize(spec, autocast(input), weight, bias, mask)
 
 
 def layer_norm(
@@ -120,13 +201,41 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     mask: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """Normalize over the last axes, whose sizes are `normalized_shape`."""
-    check_tensors(input=input, weight=weight, bias=bias, mask=mask)
-    norm = Norm("layer", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
-    return normalize(norm, autocast(input), weight, bias, mask)
+    """Normalize over the last axes.
+
+    Parameters
+    ----------
+    input : Tensor
+    normalized_shape : sequence of int
+        The last sizes of the input, which the statistics are taken over.
+    weight, bias : Tensor, optional
+        Of shape `normalized_shape`.
+    eps : float
+        Added to the variance.
+    mask : Tensor, optional
+        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
+        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
+    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
+        Applied to the result in the same pass.
+    negative_slope : float
+        The slope of "leaky_relu" below 0.
+
+    Returns
+    -------
+    Tensor
+        Of the input's shape.
+
+    Examples
+    --------
+    >>> fastnorm.torch.functional.layer_norm(torch.tensor([[1.0, 3.0]]), [2], eps=0.0)
+    tensor([[-1.,  1.]])
+    """
+    check_tensors(input=input, weight=weight, bias=bias)
+    spec = Spec("layer", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
+    return normalize(spec, autocast(input), weight, bias, mask)
 
 
 def rms_norm(
@@ -136,17 +245,42 @@ def rms_norm(
     eps: float | None = None,
     *,
     mask: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """Divide by the root mean square over the last axes, whose sizes are `normalized_shape`.
+    """Divide by the root mean square over the last axes.
 
-    `eps=None` is the machine epsilon of float32, or of float64 for such input.
+    Parameters
+    ----------
+    input : Tensor
+    normalized_shape : sequence of int
+        The last sizes of the input, which the statistics are taken over.
+    weight : Tensor, optional
+        Of shape `normalized_shape`.
+    eps : float, optional
+        Added to the mean square. By default float32's precision, or float64's for such input.
+    mask : Tensor, optional
+        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
+        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
+    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
+        Applied to the result in the same pass.
+    negative_slope : float
+        The slope of "leaky_relu" below 0.
+
+    Returns
+    -------
+    Tensor
+        Of the input's shape.
+
+    Examples
+    --------
+    >>> fastnorm.torch.functional.rms_norm(torch.tensor([[1.0, 7.0]]), [2])
+    tensor([[0.2000, 1.4000]])
     """
-    check_tensors(input=input, weight=weight, mask=mask)
+    check_tensors(input=input, weight=weight)
     eps = rms_eps(input.dtype) if eps is None else eps
-    norm = Norm("rms", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
-    return normalize(norm, autocast(input), weight, None, mask)
+    spec = Spec("rms", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
+    return normalize(spec, autocast_rms(input), weight, None, mask)
 
 
 def mvn(
@@ -155,19 +289,43 @@ def mvn(
     axis: int | Sequence[int] | None,
     normalize_variance: bool = True,
     eps: float = 1e-9,
-    eps_mode: str = "inside_sqrt",
+    eps_mode: EpsMode = "inside_sqrt",
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Subtract the mean over `axis` (None for all), and divide by the standard deviation.
+    """Subtract the mean over any axes, and divide by the standard deviation.
 
-    `eps_mode` is "inside_sqrt" or "outside_sqrt".
+    Parameters
+    ----------
+    input : Tensor
+    axis : int, sequence of int or None
+        The axes that the statistics are taken over. None means all.
+    normalize_variance : bool
+        If false, only subtract the mean.
+    eps : float
+        Keeps the divisor above 0.
+    eps_mode : {"inside_sqrt", "outside_sqrt"}
+        Whether `eps` is added to the variance, or to the standard deviation.
+    mask : Tensor, optional
+        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
+        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
+
+    Returns
+    -------
+    Tensor
+        Of the input's shape.
+
+    Examples
+    --------
+    >>> x = torch.tensor([[1.0, 2.0], [5.0, 4.0]])
+    >>> fastnorm.torch.functional.mvn(x, axis=0, normalize_variance=False).tolist()
+    [[-2.0, -1.0], [2.0, 1.0]]
     """
-    check_tensors(input=input, mask=mask)
+    check_tensors(input=input)
     if axis is None:
         axis = range(input.dim())
     axes = tuple(axis) if isinstance(axis, Sequence) else (axis,)
-    norm = Norm("mvn", eps, axis=axes, normalize_variance=normalize_variance, eps_mode=eps_mode)
-    return normalize(norm, input, None, None, mask)
+    spec = Spec("mvn", eps, axis=axes, normalize_variance=normalize_variance, eps_mode=eps_mode)
+    return normalize(spec, input, None, None, mask)
 
 
 def add_layer_norm(
@@ -178,16 +336,42 @@ def add_layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    activation: str | None = None,
+    activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(layer_norm(total), total)` for `total = input + residual`, in one pass.
+    """Add a residual and take the layer norm of the sum, in one pass.
 
-    `total` has the wider of the two types, and the norm has the input's.
+    Parameters
+    ----------
+    input, residual : Tensor
+        Of one shape.
+    normalized_shape : sequence of int
+        The last sizes of the input, which the statistics are taken over.
+    weight, bias : Tensor, optional
+        Of shape `normalized_shape`.
+    eps : float
+        Added to the variance.
+    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
+        Applied to the result in the same pass.
+    negative_slope : float
+        The slope of "leaky_relu" below 0.
+
+    Returns
+    -------
+    y : Tensor
+        The norm of `total`, in the input's type.
+    total : Tensor
+        ``input + residual``, in the wider of their types.
+
+    Examples
+    --------
+    >>> update, stream = torch.tensor([0.0, 2.0]), torch.ones(2)
+    >>> fastnorm.torch.functional.add_layer_norm(update, stream, [2], eps=0.0)
+    (tensor([-1.,  1.]), tensor([1., 3.]))
     """
     check_tensors(input=input, residual=residual, weight=weight, bias=bias)
-    norm = Norm("layer", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
-    return add_and_normalize(norm, input, residual, weight, bias)
+    spec = Spec("layer", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
+    return add_and_normalize(spec, input, residual, weight, bias)
 
 
 def add_rms_norm(
@@ -197,14 +381,46 @@ def add_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(rms_norm(total), total)` for `total = input + residual`, in one pass.
+    """Add a residual and take the RMS norm of the sum, in one pass.
 
-    `total` has the wider of the two types, and the norm has the input's.
+    Parameters
+    ----------
+    input, residual : Tensor
+        Of one shape.
+    normalized_shape : sequence of int
+        The last sizes of the input, which the statistics are taken over.
+    weight : Tensor, optional
+        Of shape `normalized_shape`.
+    eps : float, optional
+        Added to the mean square. By default float32's precision, or float64's for such input.
+    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
+        Applied to the result in the same pass.
+    negative_slope : float
+        The slope of "leaky_relu" below 0.
+
+    Returns
+    -------
+    y : Tensor
+        The norm of `total`, in the input's type.
+    total : Tensor
+        ``input + residual``, in the wider of their types.
+
+    Examples
+    --------
+    >>> update, stream = torch.randn(4, 512, dtype=torch.bfloat16), torch.randn(4, 512)
+    >>> y, stream = fastnorm.torch.functional.add_rms_norm(update, stream, [512])
+    >>> y.dtype, stream.dtype
+    (torch.bfloat16, torch.float32)
     """
     check_tensors(input=input, residual=residual, weight=weight)
     eps = rms_eps(torch.promote_types(input.dtype, residual.dtype)) if eps is None else eps
-    norm = Norm("rms", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
-    return add_and_normalize(norm, input, residual, weight, None)
+    spec = Spec("rms", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
+    return add_and_normalize(spec, input, residual, weight, None)
+
+
+# torch.fx cannot step into these, so it records them whole.
+for _name in __all__:
+    torch.fx.wrap(_name)

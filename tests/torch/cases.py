@@ -153,7 +153,7 @@ def converted_twin(model):
 def outcome(model, x, run=None):
     """The output, every gradient and the state after one pass of `run`, by default the model."""
     x = x.detach().requires_grad_()
-    y = (run or model)(x)
+    y = (model if run is None else run)(x)
     dy = torch.arange(y.numel()).cos().view(y.shape).to(y)
     grads = torch.autograd.grad(y, [x, *model.parameters()], dy)
     return {"y": y, "grads": grads, "state": dict(model.state_dict())}

@@ -18,6 +18,7 @@ from tests.torch.cases import (
     converted_twin,
     every_norm,
     outcome,
+    to_numpy,
 )
 
 ADD_NORMS = {
@@ -155,6 +156,41 @@ def test_torch_func(name):
     tangent = torch.randn_like(x)
     _, product = torch.func.jvp(torch.func.grad(loss), (x,), (tangent,))
     assert_agree(product, torch.autograd.functional.vhp(loss, x, tangent)[1])
+
+
+@pytest.mark.parametrize("name", PLAIN_CALLS)
+def test_per_sample_gradients_are_accurate_far_from_zero(name):
+    x, *parameters = CALLS[name].arguments(torch.float32)
+    x, dy = x.detach() + 1e6, torch.randn(SHAPE)
+
+    def loss(x):
+        y = CALLS[name](x, *parameters)
+        return (y * dy).sum(), y
+
+    dx, y = torch.vmap(torch.func.grad(loss, has_aux=True))(x[None])
+    exact = CALLS[name].exact(x, *parameters)
+    exact.y.check(to_numpy(y[0]))
+    exact.backward(to_numpy(dy)).dx.check(to_numpy(dx[0]))
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.jacrev])
+def test_third_derivatives_under_torch_func(transform):
+    def by_steps(x):
+        return (x - x.mean()) / (x.var(correction=0) + 1e-5).sqrt()
+
+    x = torch.randn(3, dtype=torch.float64)
+    norms = (lambda x: functional.layer_norm(x, [3]), by_steps)
+    assert_agree(*(transform(transform(transform(norm)))(x) for norm in norms))
+
+
+def test_a_frozen_norm_keeps_no_input():
+    x, weight, bias = CALLS["frozen"].arguments()
+    y = CALLS["frozen"](between := x.clone(), weight.detach(), bias.detach())
+    between = weakref.ref(between)
+    assert between() is None
+    expected = grad(CALLS["frozen"](x, weight, bias).sin().sum(), x)
+    for create_graph in (False, True):
+        assert_agree(grad(y.sin().sum(), x, retain_graph=True, create_graph=create_graph), expected)
 
 
 def test_vmap_over_the_parameters_of_an_ensemble():

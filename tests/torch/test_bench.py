@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("rich")
 
 from bench import layers, models
+from bench.architectures import Architecture
 from bench.case import Case
 from bench.options import Options
 
@@ -15,13 +16,14 @@ def test_a_layer_is_checked_and_timed(op):
     assert row["step_lead"] == row["eager_step"] / row["fastnorm_step"]
 
 
-def test_a_model_is_checked_and_timed_with_its_activations_fused(monkeypatch):
-    small = [
-        models.Workload("3-D U-Net", (1, 1, 8, 8, 8), channels_last=True),
-        models.Workload("VAE block", (1, 128, 4, 4)),
-    ]
-    monkeypatch.setattr(models, "WORKLOADS", small)
-    monkeypatch.setattr(models, "ROUND_SECONDS", 0)
-    report = models.run(Options(threads=1, rounds=1))
-    assert [["fused_gain" in row for row in t.rows] for t in report.tables] == [[True] * 2] * 2
-    assert report.markdown().count("| VAE block 1x128x4x4 ") >= 2
+def test_a_model_is_checked_clocked_and_weighed(monkeypatch):
+    def make(nn):
+        layers = [nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.SiLU(), nn.Conv2d(4, 4, 1)]
+        return nn.Sequential(*layers)
+
+    small = Architecture("block", "torch.nn", (2, 4, 32, 32), make)
+    monkeypatch.setattr(models, "ARCHITECTURES", [small])
+    (row,) = models.run(Options(threads=1, rounds=1)).tables[0].rows
+    assert row["layers"] == "1 of 1"
+    assert min(row["inference"], row["training"], row["cost"]) > 0
+    assert row["saving"] == pytest.approx(2 / 3, abs=0.01)

@@ -1,17 +1,15 @@
-"""The registered operators, under opcheck, torch.compile, torch.export and tracing."""
-
-import io
+"""The registered operators, under opcheck and torch.compile."""
 
 import pytest
 import torch
-from torch.export import Dim
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-import fastnorm.torch
 from fastnorm.torch import functional
 from tests.torch.cases import (
     CALLS,
+    PLAIN_CALLS,
+    SHAPE,
     assert_agree,
     channels_last,
     converted_twin,
@@ -20,6 +18,11 @@ from tests.torch.cases import (
 )
 
 NORM, NORM_BACKWARD = torch.ops.fastnorm.norm.default, torch.ops.fastnorm.norm_backward.default
+QUICK = ("frozen", "batch-mask-relu", "group-per-sample", "rms", "mvn-mask-outside")
+each_call = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.models) for name in CALLS],
+)
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +47,7 @@ def random_input(batch=3, height=2):
     return torch.randn(batch, 4, height, 5, dtype=torch.float64)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@each_call
 def test_opcheck(name, place):
     x, *parameters = CALLS[name].arguments(torch.float32, place)
     x = (channels_last(x) if "mask" in name else x).detach().requires_grad_()
@@ -55,7 +58,7 @@ def test_opcheck(name, place):
     torch.library.opcheck(NORM_BACKWARD, backward)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@each_call
 def test_every_function_compiles_whole(name):
     call = CALLS[name]
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -88,6 +91,7 @@ def test_every_layer_compiles_with_dynamic_shapes(training, place):
     check_one_graph_serves_every_shape(model, "aot_eager", torch.clone, place)
 
 
+@pytest.mark.models
 def test_inductor_with_channels_last_and_running_statistics(place):
     """Inductor checks each operator's strides, and is slow enough to get a smaller model."""
     check_one_graph_serves_every_shape(every_norm()[5:8], "inductor", channels_last, place)
@@ -108,48 +112,48 @@ def test_torch_func_inside_a_compiled_graph():
     assert_agree(compiled(x), gradient(x))
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("training", [False, True])
-def test_an_exported_model_loads_and_takes_other_shapes(strict, training):
-    model = every_norm().train(training)
-    shapes = [{0: Dim("batch", min=2), 2: Dim("height", min=2)}]
-    program = torch.export.export(
-        converted_twin(model), (random_input(),), dynamic_shapes=shapes, strict=strict
-    )
-    assert [node.target for node in program.graph.nodes].count(NORM) == 6
-    torch.export.save(program, file := io.BytesIO())
-    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
-    for x in (random_input(6, 7), random_input(2, 3)):
-        actual, expected = outcome(loaded, x), outcome(model, x)
-        # A strict export leaves out the counters that it does not use.
-        expected["state"] = {name: expected["state"][name] for name in actual["state"]}
-        assert_agree(actual, expected)
+def test_inference_batch_norm_is_left_for_the_compiler_to_fuse():
+    graphs = []
+    layer = converted_twin(torch.nn.BatchNorm2d(4).eval())
+    torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)(torch.randn(SHAPE))
+    assert len(graphs) == 1
+    assert "fastnorm" not in graphs[0].code
 
 
-def test_an_exported_model_decomposes():
-    model, x = every_norm(), random_input()
-    program = torch.export.export(converted_twin(model), (x,)).run_decompositions().module()
-    with torch.no_grad():
-        assert_agree(program(x), model(x))
-    assert_agree(dict(program.state_dict()), dict(model.state_dict()))
+@pytest.mark.models
+@pytest.mark.parametrize("name", PLAIN_CALLS)
+def test_inductor_keeps_the_accuracy_of_data_with_a_large_mean(name):
+    x, *parameters = CALLS[name].arguments(torch.float32)
+    compiled = torch.compile(CALLS[name], fullgraph=True)
+    CALLS[name].check(compiled, [channels_last(x + 1e6), *parameters])
 
 
-def test_derivatives_of_an_exported_model_are_right_or_refused():
-    layer, x = fastnorm.torch.GroupNorm(2, 4).double(), random_input().requires_grad_()
-    exported = torch.export.export(layer, (x,)).module()
-    assert torch.autograd.gradgradcheck(exported, x, fast_mode=True)
-    stack = torch.stack([x, x.square()]).detach()
-    assert_agree(torch.vmap(exported)(stack), torch.vmap(layer)(stack))
-    with pytest.raises(RuntimeError, match=r"forward-mode|setup_context"):
-        torch.func.jvp(exported, (x,), (x,))
+def test_compiled_inference_subtracts_a_large_running_mean_exactly():
+    layer = converted_twin(torch.nn.BatchNorm2d(4, eps=0.0).eval())
+    layer.running_mean.fill_(1e6), layer.running_var.fill_(9.0)
+    x = 1e6 + torch.randn(SHAPE)
+    y = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(y.double(), (x.double() - 1e6) / 3, rtol=1e-6, atol=0)
+
+
+def test_the_operator_refuses_a_tangent_rather_than_drop_it():
+    x = random_input()
+    with OperatorCalls() as calls:
+        functional.group_norm(x, 2)
     with torch.autograd.forward_ad.dual_level(), torch.no_grad():
-        dual = torch.autograd.forward_ad.make_dual(x.detach(), x.detach())
+        dual = torch.autograd.forward_ad.make_dual(x, x)
         with pytest.raises(NotImplementedError, match="forward-mode"):
-            exported(dual)
+            NORM(dual, *calls.arguments[NORM][1:])
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_jit_trace_records_the_operators():
-    model = every_norm().eval()
-    traced, x = torch.jit.trace(converted_twin(model), random_input()), random_input(6, 7)
-    assert_agree(traced(x), model(x))
+def test_the_operator_has_second_derivatives_and_can_be_mapped():
+    x = random_input().requires_grad_()
+    with OperatorCalls() as calls:
+        functional.group_norm(x, 2)
+
+    def normalize(x):
+        return NORM(x, *calls.arguments[NORM][1:])[0]
+
+    assert torch.autograd.gradgradcheck(normalize, x, fast_mode=True)
+    stack = torch.stack([x, x.square()]).detach()
+    assert_agree(torch.vmap(normalize)(stack), torch.stack([normalize(one) for one in stack]))

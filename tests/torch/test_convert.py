@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import fastnorm.torch
-from fastnorm.torch import SyncBatchNorm, convert, revert
+from fastnorm.torch import SyncBatchNorm, convert, report, revert
 from tests.torch.cases import SHAPE, assert_agree, converted_twin, every_norm, outcome, randomized
 
 X = torch.arange(120.0).square().sin().view(SHAPE).double()
@@ -52,7 +52,7 @@ def test_the_model_may_itself_be_a_norm():
     assert type(convert(nn.LayerNorm(3))) is fastnorm.torch.LayerNorm
 
 
-@pytest.mark.parametrize("swap", [convert, revert])
+@pytest.mark.parametrize("swap", [convert, revert, report])
 def test_only_a_module_is_accepted(swap):
     with pytest.raises(TypeError, match="model is a dict"):
         swap({})
@@ -101,7 +101,9 @@ def test_layers_that_compute_in_their_own_way_are_left_alone():
     labelled.activation = "relu"
     model = nn.ModuleList([Doubled(5), Shifted(4), patched, labelled, nn.LazyBatchNorm2d()])
     before = classes(model)
-    assert classes(convert(model)) == before
+    with pytest.warns(UserWarning, match="nothing in the ModuleList was converted"):
+        assert classes(convert(model)) == before
+    assert report(model).total == 5
 
 
 def test_a_subclass_without_its_own_forward_is_converted_and_keeps_its_class():
@@ -170,25 +172,58 @@ def test_convert_sync_batchnorm_changes_only_the_batch_norms():
     assert type(model[3]) is nn.GroupNorm
 
 
-def test_a_reverted_model_scripts_and_traces_with_fx():
-    model = revert(convert(every_norm().eval()))
-    assert_agree(torch.fx.symbolic_trace(model)(X), model(X))
-    assert_agree(torch.jit.script(model)(X), model(X))
+def test_convert_sync_batchnorm_names_the_layers_that_it_cannot_change():
+    class Clamped(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).clamp(-9, 9)
+
+    model = nn.ModuleDict({"own": Clamped(4), "late": nn.LazyBatchNorm2d(), "ok": Named("ok")})
+    with pytest.warns(UserWarning, match=r": own \(Clamped\), late \(LazyBatchNorm2d\)\. "):
+        SyncBatchNorm.convert_sync_batchnorm(model)
 
 
-@pytest.mark.parametrize("swap", [revert, convert])
-@pytest.mark.filterwarnings("ignore")
-def test_onnx_export(swap):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    pytest.importorskip("onnx")
-    fused = fastnorm.torch.LayerNorm2d(4, activation="relu")
-    model = convert(every_norm()[:-2].append(fused).float().eval())
-    torch.onnx.export(
-        swap(model), (X.float(),), file := io.BytesIO(), input_names=["x"], dynamo=False
-    )
-    session = onnxruntime.InferenceSession(file.getvalue(), providers=["CPUExecutionProvider"])
-    (y,) = session.run(None, {"x": X.float().numpy()})
-    torch.testing.assert_close(torch.from_numpy(y), model(X.float()), rtol=1e-4, atol=1e-4)
+@pytest.mark.parametrize(
+    "skip", [nn.GroupNorm, (nn.GroupNorm, nn.ReLU), [nn.GroupNorm], lambda name, _: name == "7"]
+)
+def test_skipped_layers_are_left_alone_and_reported(skip):
+    found = report(convert(every_norm(), skip=skip))
+    assert (found.converted, found.total) == (5, 6)
+    assert [row for row in found.rows if row.reason] == [
+        ("GroupNorm", ("7",), "skipped, or not yet converted")
+    ]
+
+
+@pytest.mark.parametrize("skip", ["GroupNorm", 3, lambda name, _: 1 / (name != "9") < 0])
+def test_a_bad_skip_changes_nothing(skip):
+    model = every_norm()
+    with pytest.raises((TypeError, ZeroDivisionError), match=r"skip is|division"):
+        convert(model, skip=skip)
+    assert report(model).converted == 0
+
+
+def test_converting_nothing_warns_and_says_why():
+    with pytest.warns(UserWarning, match="it has no norm layers"):
+        convert(nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="Doubled +1 +no: its results or gradients"):
+        convert(nn.Sequential(Doubled(5)))
+
+
+def test_a_sharded_layer_reverts_and_converts_again(tmp_path, monkeypatch):
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        plain = randomized(nn.LayerNorm(5).double())
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        layer = fully_shard(converted_twin(plain), mesh=mesh)
+        for swap, is_converted in [(revert, False), (convert, True)]:
+            assert isinstance(swap(layer), FSDPModule)
+            assert isinstance(layer, fastnorm.torch.LayerNorm) == is_converted
+            assert_agree(layer(X), plain(X))
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_without_torch_the_import_says_what_to_install():

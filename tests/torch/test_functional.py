@@ -1,5 +1,6 @@
 """The functions: torch's signatures and conventions, and the library's accuracy."""
 
+import copy
 import inspect
 from contextlib import nullcontext
 
@@ -15,6 +16,7 @@ from tests.torch.cases import (
     CALLS,
     PLAIN_CALLS,
     SHAPE,
+    Call,
     assert_agree,
     channels_last,
     padding_mask,
@@ -167,6 +169,46 @@ def test_add_norms_keep_the_wider_total(name, dtype, route, place):
         exact.backward(to_numpy(dy), to_numpy(dtotal)).check(map(to_numpy, (grad, dweight, None)))
 
 
+@pytest.mark.parametrize("name", ["batch-mask-relu", "layer-mask"])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8], ids=str)
+def test_a_mask_may_be_integers(name, dtype, route):
+    x, *parameters = CALLS[name].arguments()
+    call = CALLS[name]
+    by_integers = Call(call.kind, options=call.options | {"mask": padding_mask(x).to(dtype)})
+    call.check(by_integers, [x, *parameters])
+
+
+@pytest.mark.parametrize(("momentum", "eps"), [(-1.2, 1e-5), (1.5, 1e-5), (0.1, -0.01)])
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+def test_what_only_torch_accepts_fares_as_in_torch(name, momentum, eps, route):
+    x = torch.randn(SHAPE).double()
+
+    def step(module):
+        mean, var = torch.zeros(4).double(), torch.ones(4).double()
+        try:
+            return getattr(module, name)(x, mean, var, None, None, True, momentum, eps), mean, var
+        except ValueError:  # Newer releases refuse a negative eps in batch norm.
+            return None
+
+    assert_agree(step(ours), step(theirs))
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["batch", "instance", "group", "layer", "rms"])
+def test_torchs_own_samples(name):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    (info,) = (i for i in op_db if i.full_name == f"nn.functional.{name}_norm")
+    samples = list(info.sample_inputs("cpu", torch.float64))
+    assert samples
+    for sample in samples:
+        outcomes = []
+        for module in (ours, theirs):
+            arguments, options = copy.deepcopy(((sample.input, *sample.args), sample.kwargs))
+            outcomes.append((getattr(module, f"{name}_norm")(*arguments, **options), arguments))
+        assert_close(*outcomes, equal_nan=True)
+
+
 X = torch.randn(SHAPE)
 BAD_CALLS = {
     "normalized_shape": lambda *_: ours.layer_norm(X, [4]),
@@ -186,8 +228,8 @@ BAD_CALLS = {
     "running_var": lambda norm, mean, var: norm(X, mean, var[:3], None, None, True),
     "running_mean": lambda norm, mean, var: norm(X, mean.long(), var, None, None, True),
     "weight": lambda norm, *running: norm(X, *running, torch.ones(3), None, True),
-    "momentum": lambda norm, *running: norm(X, *running, None, None, True, 1.5),
-    "eps": lambda norm, *running: norm(X, *running, None, None, True, 0.1, -1.0),
+    "momentum": lambda norm, *running: norm(X, *running, None, None, True, 1.5, mask=X > 0),
+    "eps": lambda norm, *running: norm(X, *running, None, None, True, 0.1, -1.0, mask=X > 0),
     "mask": lambda norm, *running: norm(X, *running, None, None, True, mask=X[0] > 0),
     "bool": lambda norm, *running: norm(X, *running, None, None, True, mask=X),
     "activation": lambda norm, *running: norm(X, *running, None, None, True, activation="elu"),

@@ -1,10 +1,15 @@
 """The modules, against the torch layers that they stand in for."""
 
+import ast
 import inspect
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastnorm.torch
 from fastnorm.torch import functional
@@ -40,6 +45,8 @@ NAMES = sorted({name for name, *_ in LAYERS})
 
 @pytest.mark.parametrize(("name", "arguments", "options", "shape"), LAYERS)
 def test_a_layer_trains_and_evaluates_as_torchs_does(name, arguments, options, shape, place):
+    if not options.keys() <= inspect.signature(getattr(nn, name)).parameters.keys():
+        pytest.skip("this release of torch lacks the option")
     mine, torchs = (
         getattr(package, name)(*arguments, **options, device=place, dtype=torch.float64)
         for package in (fastnorm.torch, nn)
@@ -153,3 +160,44 @@ def test_a_wrong_shape_is_refused_and_changes_no_state(layer, shape, cause):
 def test_instance_norm_without_parameters_only_warns_of_other_channels():
     with pytest.warns(UserWarning, match="num_features is 3"):
         assert fastnorm.torch.InstanceNorm2d(3)(torch.randn(SHAPE)).shape == SHAPE
+
+
+def test_a_cumulative_average_counts_a_checkpoints_second_run_as_torch_does():
+    layer = fastnorm.torch.BatchNorm1d(1, momentum=None)
+    for mean in (0.0, 10.0, 50.0):
+        x = torch.tensor([[mean - 1], [mean + 1]], requires_grad=True)
+        checkpoint(layer, x, use_reentrant=False).sum().backward()
+    torch.testing.assert_close(layer.running_mean, torch.tensor([20.0]))
+
+
+def test_a_new_thread_follows_torchs_thread_count():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(fastnorm.torch.LayerNorm(5), torch.ones(5)).result()
+            assert pool.submit(fastnorm.get_num_threads).result() == 1
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_the_profiler_lists_a_norm_in_inference():
+    layer, x = fastnorm.torch.GroupNorm(2, 4), torch.randn(SHAPE)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.no_grad(), torch.profiler.profile(activities=activities) as recorded:
+        layer(x)
+    assert "fastnorm::group_norm" in [event.name for event in recorded.events()]
+
+
+def test_private_names_of_torchs_stand_in_one_file():
+    folder = Path(fastnorm.torch.__file__).parent
+    ours = {"_replace", "_fields", "_fuse", "_record", "_by_torch"}
+    for path in set(folder.rglob("*.py")) - {folder / "_internals.py"}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = []
+            if isinstance(node, ast.Attribute):
+                names = [node.attr]
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+                names = [*node.module.split("."), *(alias.name for alias in node.names)]
+            private = {name for name in names if re.match("_[^_]", name)}
+            assert private <= ours, f"{path.name}:{node.lineno}"

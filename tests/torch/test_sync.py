@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -34,6 +35,8 @@ class Training:
     layout: object = torch.clone
     penalty: bool = False
     compiled: bool = False
+    recomputed: bool = False
+    own_class: bool = False
 
     def batch(self, step, place):
         torch.manual_seed(step)
@@ -47,8 +50,9 @@ class Training:
         optimizer, record = torch.optim.SGD(model.parameters(), lr=0.01), []
         for step in range(STEPS):
             x, mask = (tensor[part] for tensor in self.batch(step, place))
-            y = model(x.requires_grad_(), mask if self.masked else None)
-            loss = y.sin().sum()
+            with fastnorm.torch.recompute() if self.recomputed else nullcontext():
+                y = model(x.requires_grad_(), mask if self.masked else None)
+                loss = y.sin().sum()
             if self.penalty:
                 loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
             optimizer.zero_grad()
@@ -58,17 +62,28 @@ class Training:
         return record
 
 
+class WithTanh(nn.BatchNorm2d):
+    def __init__(self):
+        super().__init__(4)
+        self.act = nn.Tanh()
+
+    def forward(self, x):
+        return self.act(super().forward(x))
+
+
 class Model(nn.Module):
     def __init__(self, training):
         super().__init__()
         torch.manual_seed(0)
         self.scale = nn.Parameter(torch.randn(4, 1, 1))
         options = {name: getattr(training, name) for name in ("activation", "momentum", "affine")}
-        self.norm = randomized(fastnorm.torch.BatchNorm2d(4, **options))
+        self.norm = randomized(
+            WithTanh() if training.own_class else fastnorm.torch.BatchNorm2d(4, **options)
+        )
         self.double()
 
     def forward(self, x, mask):
-        return self.norm((x * self.scale).tanh(), mask)
+        return self.norm((x * self.scale).tanh(), *([] if mask is None else [mask]))
 
 
 TRAININGS = {
@@ -80,6 +95,8 @@ TRAININGS = {
     "everything": Training((2, 0, 3), masked=True, activation="silu", layout=channels_last),
     "gradient penalty": Training((2, 0, 3), masked=True, penalty=True),
     "compiled": Training((2, 0, 6), compiled=True),
+    "recomputed": Training((2, 0, 3), masked=True, recomputed=True),
+    "own class": Training((2, 1, 3), own_class=True),
 }
 
 
@@ -102,7 +119,8 @@ def collectives(action):
 
 def count_collectives(place):
     layer, x = SyncBatchNorm(4).to(place), torch.randn(3, 4, 5, device=place, requires_grad=True)
-    y, forward = collectives(lambda: layer(x, x > 0))
+    with fastnorm.torch.recompute():
+        y, forward = collectives(lambda: layer(x, x > 0).sin())
     _, backward = collectives(y.sum().backward)
     _, evaluation = collectives(lambda: layer.eval()(x).sum().backward())
     return forward, backward, evaluation

@@ -88,6 +88,11 @@ def test_other_strides_give_the_contiguous_result(name, strided):
     assert_agree(step(x, dy), step(x.resolve_neg().contiguous(), dy.resolve_neg().contiguous()))
 
 
+def test_only_channels_last_input_gives_channels_last_output():
+    x = torch.rand(3, 5, 2, 4).permute(2, 3, 0, 1)
+    assert functional.group_norm(x, 2).view(2, -1).shape == (2, 60)
+
+
 def test_a_slice_of_channels_last_stays_channels_last():
     x = channels_last(torch.randn(2, 8, 3, 5))[:, :4]
     assert functional.group_norm(x, 2).is_contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,133 @@
+"""Every private name of torch's that this package uses.
+
+A new release of torch can break only this file. Each name here has no public equal, or its public
+equal costs more than a small norm does.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import _assert as require
+from torch._C import _are_functorch_transforms_active as in_torch_func
+from torch._C import _DisableFuncTorch as outside_torch_func
+from torch._C import _is_tracing as in_jit_trace
+from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
+from torch._C._autograd import _profiler_enabled as in_profiler
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch._C._functorch import is_legacy_batchedtensor, maybe_current_level
+from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm as AnyInstanceNorm
+
+__all__ = [
+    "AnyBatchNorm",
+    "AnyInstanceNorm",
+    "count_dispatch_modes",
+    "in_jit_trace",
+    "in_profiler",
+    "in_torch_func",
+    "is_legacy_batchedtensor",
+    "outside_torch_func",
+    "require",
+]
+
+AUTOCASTS_RMS_NORM: bool = torch._C._dispatch_has_kernel_for_dispatch_key(
+    "aten::rms_norm", "AutocastCUDA"
+)
+# The methods that torch's layers compute with.
+COMPUTATION = ("forward", "_apply_instance_norm", "_handle_no_batch_input")
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def count_transforms() -> int:
+    """How many of torch.func's transforms enclose this call."""
+    return maybe_current_level() or 0
+
+
+def is_virtual_zero(tensor: Tensor) -> bool:
+    """Some derivatives, such as `sgn`'s, are zeros with no memory behind them."""
+    return tensor._is_zerotensor()
+
+
+def group_named(name: Any) -> torch.distributed.ProcessGroup:
+    return torch._C._distributed_c10d._resolve_process_group(name)
+
+
+# Layers
+
+
+def pair(layer: Any, first: str, second: str) -> tuple[Any, Any]:
+    """Two of a layer's tensors, without the cost of `Module.__getattr__`."""
+    own = layer._parameters
+    if first not in own:
+        own = layer._buffers
+    if first in own and second in own:
+        return own[first], own[second]
+    return getattr(layer, first), getattr(layer, second)  # Pruned, parametrized or sharded.
+
+
+def member(layer: Any, name: str) -> Any:
+    """One of a layer's tensors or children, likewise."""
+    for own in (layer._parameters, layer._buffers, layer._modules):
+        if name in own:
+            return own[name]
+    return getattr(layer, name)
+
+
+def check_rank(layer: Any, x: Tensor) -> None:
+    """Subclasses of torch's batch and instance norms override this check."""
+    layer._check_input_dim(x)
+
+
+def unbatched_rank(layer: Any) -> int:
+    rank: int = layer._get_no_batch_dim()
+    return rank
+
+
+def children(layer: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, with every name of a child that has several."""
+    return layer._modules
+
+
+def tensors(layer: nn.Module) -> dict[str, Tensor]:
+    """The layer's own parameters and buffers."""
+    own = {**layer._parameters, **layer._buffers}
+    return {name: tensor for name, tensor in own.items() if tensor is not None}
+
+
+def substitute(layer: nn.Module, name: str, value: Tensor | nn.Module) -> None:
+    """Replace a member with no check and no hook, so that a parameter may become any tensor."""
+    for own in (layer._parameters, layer._buffers, layer._modules):
+        if name in own:
+            own[name] = value  # type: ignore[assignment]
+
+
+# Autograd's records
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor's memory has been written in place."""
+    return tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    viewed = tensor._base
+    return tensor if viewed is None else viewed
+
+
+def pack_hook() -> Any:
+    """The function that autograd now passes saved tensors to, or None."""
+    hooks = _top_saved_tensors_default_hooks(True)
+    return None if hooks is None else hooks[0]
+
+
+def saved_option(node: Any, name: str) -> Any:
+    """An argument, other than a tensor, of the operator that made an autograd node."""
+    return getattr(node, f"_saved_{name}")

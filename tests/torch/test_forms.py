@@ -1,0 +1,127 @@
+"""`convert` on the norm classes that libraries define for themselves."""
+
+import copy
+import itertools
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from fastnorm.torch import convert, report, revert
+from tests.torch import libraries
+from tests.torch.cases import channels_last, converted_twin, outcome, randomized
+from tests.torch.libraries import KNOWN, LOOK_ALIKES, EitherLayout, Llama
+
+each_class = pytest.mark.parametrize("cls", KNOWN)
+SHAPE = (3, 4, 2, 4)
+
+
+def runs_on_fastnorm(layer, x):
+    nodes = [layer(x.detach().requires_grad_()).grad_fn]
+    for node in nodes:
+        nodes += [following for following, _ in node.next_functions if following is not None]
+    return any(node.name() == "FastNormBackward" for node in nodes)
+
+
+@each_class
+@pytest.mark.parametrize("layout", [torch.clone, channels_last, lambda x: x.transpose(0, 2)])
+def test_a_known_form_keeps_its_results_and_their_layout(cls, layout):
+    plain = randomized(cls(4))
+    fast = converted_twin(plain)
+    for training in (True, True, False):
+        x = layout(torch.randn(SHAPE))
+        actual, expected = outcome(fast.train(training), x), outcome(plain.train(training), x)
+        assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+        assert actual["y"].stride() == expected["y"].stride()
+    assert runs_on_fastnorm(fast, torch.randn(SHAPE))
+
+
+@pytest.mark.parametrize("cls", [Llama, libraries.T5, libraries.Gemma, libraries.FrozenBatchNorm])
+def test_the_result_has_the_type_that_the_class_gives(cls):
+    fast = convert(randomized(cls(4)))
+    for of_input, of_weight in itertools.product([torch.bfloat16, torch.float32], repeat=2):
+        x, plain = torch.randn(SHAPE).to(of_input), revert(copy.deepcopy(fast.to(of_weight)))
+        assert_close(fast(x), plain(x), rtol=0.03, atol=0.03)
+        assert runs_on_fastnorm(fast, x)
+
+
+@each_class
+def test_a_converted_layer_pickles_shares_checkpoints_and_reverts(cls):
+    plain, x = randomized(cls(4)).eval(), torch.randn(SHAPE)
+    fast = pickle.loads(pickle.dumps(convert(cls(4).eval())))
+    assert isinstance(fast, cls)
+    fast.load_state_dict(plain.state_dict())
+    plain.load_state_dict(fast.state_dict())
+    assert runs_on_fastnorm(fast, x)
+    assert_close(fast(x), plain(x))
+    assert type(revert(fast)) is cls
+    assert vars(fast).keys() == vars(plain).keys()
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_class_that_only_looks_like_a_norm_is_left_alone(name):
+    layer = type("OddNorm", (Llama,), {"forward": LOOK_ALIKES[name]})(4)
+    before = vars(layer).keys() | {}
+    with pytest.warns(UserWarning, match="OddNorm +1 +no: it"):
+        convert(layer)
+    assert (report(layer).converted, vars(layer).keys()) == (0, before)
+
+
+def test_the_probe_leaves_no_trace():
+    layer = randomized(libraries.BatchNormAct(4))
+    layer.register_forward_hook(lambda *_: pytest.fail("a hook ran"))
+    before = copy.deepcopy(layer.state_dict()), torch.get_rng_state()
+    convert(layer)
+    assert_close((layer.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert layer.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "context",
+    [torch.inference_mode, lambda: torch.device("meta"), lambda: torch.autocast("cpu")],
+    ids=["inference", "meta", "autocast"],
+)
+def test_a_model_can_be_converted_anywhere(context):
+    with context():
+        assert report(convert(nn.ModuleList([Llama(4), libraries.BatchNormAct(4)]))).converted == 2
+
+
+def test_layers_of_one_class_are_judged_by_their_own_settings():
+    model = nn.Sequential(EitherLayout(4), EitherLayout(4), EitherLayout(4, eps=0.5))
+    model[1].channels_first = False
+    fast, x = converted_twin(randomized(model)), torch.randn(SHAPE)
+    assert report(fast).converted == 3
+    assert_close(fast(x), model(x))
+
+
+@pytest.mark.parametrize(("name", "value"), [("channels_first", False), ("eps", 0.5)])
+def test_a_new_setting_reverts_the_layer(name, value):
+    layer = convert(EitherLayout(4))
+    setattr(layer, name, getattr(layer, name))
+    assert report(layer.eval()).converted == 1
+    setattr(layer, name, value)
+    assert type(layer) is EitherLayout
+
+
+def test_other_calls_go_to_the_classs_own_forward():
+    class ByRankNorm(Llama):
+        def forward(self, hidden):
+            return -hidden if hidden.dim() == 2 else super().forward(hidden)
+
+    fast, x = convert(ByRankNorm(4)), torch.randn(SHAPE)
+    assert torch.equal(fast(x[0, 0]), -x[0, 0])
+    assert torch.equal(fast(hidden=x), fast(x))
+    assert fast(x[..., :1]).shape == SHAPE  # The weight broadcasts.
+    with pytest.raises(TypeError, match="positional"):
+        fast(x, x)
+
+
+@pytest.mark.parametrize("cls", [libraries.Gemma, libraries.BatchNormAct, EitherLayout])
+def test_a_converted_layer_compiles_whole(cls):
+    torch.compiler.reset()
+    plain, x = randomized(cls(4)), torch.randn(SHAPE)
+    fast = converted_twin(plain)
+    compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")
+    assert_close(outcome(fast, x, compiled), outcome(plain, x), rtol=1e-4, atol=1e-4)
