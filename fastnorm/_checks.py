@@ -56,7 +56,7 @@ def number(value: Any, name: str, low: float = -math.inf, high: float = math.inf
 
 
 def count(value: Any, name: str) -> int:
-    if not (0 <= real(value, name) < math.inf and value == int(value) <= sys.maxsize):
+    if isinstance(value, bool) or not (0 <= value <= sys.maxsize and value == int(value)):
         raise ValueError(f"{name} is {value}, but must be a whole number, from 0 to 2**63 - 1")
     return int(value)
 

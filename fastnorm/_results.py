@@ -4,28 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from fastnorm._arrays import Arithmetic, Shape
 
+# Python 3.10 has neither a default for a type variable, nor a generic named tuple.
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
 
-class Grads(NamedTuple):
-    """The result of a backward pass, as a named tuple.
+    Kind = TypeVar("Kind", default=Any)  # of array
 
-    Parameters
-    ----------
-    dx, dweight, dbias : array or None
-        Each has the type of its input. It is None where the parameter was None, or where `needs`
-        declined it.
-    """
+    class Grads(NamedTuple, Generic[Kind]):
+        """The result of a backward pass. An entry is None where it was not wanted."""
 
-    dx: Any
-    dweight: Any
-    dbias: Any
+        dx: Kind | Any
+        dweight: Kind | Any
+        dbias: Kind | Any
+
+else:
+    from typing import TypeVar
+
+    Kind = TypeVar("Kind")
+
+    class Grads(NamedTuple):
+        """The result of a backward pass, as a named tuple.
+
+        Parameters
+        ----------
+        dx, dweight, dbias : array or None
+            Each has the type of its input. It is None where the parameter was None, or where
+            `needs` declined it.
+        """
+
+        dx: Any
+        dweight: Any
+        dbias: Any
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Stats:
+class Stats(Generic[Kind]):
     """What a forward pass normalized with: ``h = (x - mean) * rstd``. Backward needs it.
 
     One from a forward call remembers the operator, the options and which arrays were given, and a
@@ -42,7 +59,7 @@ class Stats:
     """
 
     mean: Any
-    rstd: Any
+    rstd: Kind
     frozen: bool = False
     _origin: tuple[tuple[str, Any], ...] | None = field(default=None, init=False, repr=False)
 

@@ -46,13 +46,10 @@ class Arithmetic(Operands):
         """As `small`, in int64. One number may stand for them all."""
         if isinstance(obj, Real):
             return self.filled(shape, _checks.count(obj, name), DType.INT64)
-        array = self.accept(obj, name, shape)
-        counts = self.small(array, name, shape, DType.INT64)
+        array = self.accept(obj, name, shape, ())
+        counts = self.small(array, name, array.shape, DType.INT64)
         if array.device == CPU:  # To look at a GPU's values would be to wait for it.
-            exact = array.spelling == "int64"
-            wrong = (
-                counts < 0 if exact else (counts < 0) | (counts != self.small(array, name, shape))
-            )
-            if wrong.any():
-                raise ValueError(f"{name} must hold whole numbers, 0 or more")
-        return counts
+            given = counts if array.spelling == "int64" else self.small(array, name, array.shape)
+            if (wrong := (counts < 0) | (counts != given)).any():
+                _checks.count(given[wrong][0].item(), name)
+        return counts if array.shape == shape else self.filled(shape, counts, DType.INT64)

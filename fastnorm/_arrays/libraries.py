@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -32,14 +32,17 @@ def library_of(obj: object) -> Library | None:
     return None
 
 
-def adopt(obj: Any, name: str) -> Any:
-    """A NumPy or CuPy array of what is neither, nor a tensor."""
+def adopt(obj: Any, name: str, check: Callable[[Any, str], object]) -> Any:
+    """A NumPy or CuPy array of what is neither, nor a tensor. `check` sees the arrays inside it."""
     kind = type(obj).__name__
     if obj is None:
         raise TypeError(f"{name} is None, but must be an array")
     if type(obj).__module__.startswith("torch.fx"):
         raise TypeError(f"{name} is a {kind} of a symbolic trace: use fastnorm.torch")
-    refuse_mask(obj, name)
+    for item in contents(obj, name):
+        refuse_mask(item, name)
+        if library_of(item) not in (None, NUMPY):
+            check(item, name)
     try:
         array = converted(obj)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -64,23 +67,24 @@ def converted(obj: Any) -> Any:
     return numpy.asanyarray(obj)
 
 
+def contents(obj: Any, name: str, depth: int = 0) -> Iterator[Any]:
+    """`obj`, and what it holds but for plain values. NumPy would read those with no check."""
+    if depth > DEEPEST:
+        raise ValueError(f"{name} is a {type(obj).__name__} nested more than {DEEPEST} deep")
+    yield obj
+    if isinstance(obj, Sequence) and not isinstance(obj, str | bytes | memoryview | range):
+        if not set(map(type, obj)) <= {float, int, bool, numpy.ndarray}:
+            for item in obj:
+                yield from contents(item, name, depth + 1)
+    elif hasattr(obj, "_meta"):  # Dask's empty example of a chunk
+        yield obj._meta
+
+
 def refuse_mask(obj: object, name: str) -> None:
-    if carries_mask(obj):
+    mask = getattr(obj, "mask", None)
+    is_mask = isinstance(mask, numpy.ndarray | numpy.bool_)
+    if isinstance(obj, numpy.ma.MaskedArray) or (is_mask and numpy.any(mask)):
         raise TypeError(
-            f"{name} is a {type(obj).__name__} with a mask, as in numpy.ma, which would be "
-            "ignored: pass the plain values, and mask= (true where valid) where it is taken"
+            f"{name} has a mask of its own, as in numpy.ma, which would be ignored: pass "
+            f"{name}.data, and mask=~numpy.ma.getmaskarray({name}) where it is taken"
         )
-
-
-def carries_mask(obj: Any, depth: int = 0) -> bool:
-    """Conversion to an array drops the mask of a list's items, and of a Dask array's chunks."""
-    kind = type(obj)
-    if isinstance(getattr(kind, "mask", None), property):
-        return obj.mask is not None
-    if depth == DEEPEST or isinstance(obj, numpy.ndarray | str | bytes | memoryview | range):
-        return False
-    if isinstance(obj, Sequence):
-        plain = set(map(type, obj)) <= {float, int, bool, numpy.ndarray}
-        return not plain and any(carries_mask(item, depth + 1) for item in obj)
-    inner = getattr(obj, "_meta", None)  # Dask's empty example of a chunk
-    return inner is not None and carries_mask(inner, depth + 1)

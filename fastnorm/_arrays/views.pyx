@@ -158,7 +158,7 @@ cdef View read(obj, str name):
     cdef View array = View.__new__(View)
     if isinstance(obj, cnp.ndarray):
         if type(obj) is not cnp.ndarray:
-            if hasattr(type(obj), "mask"):
+            if hasattr(obj, "mask"):
                 refuse_mask(obj, name)
             obj = cnp.ndarray.view(obj, cnp.ndarray)
         read_ndarray(array, <cnp.ndarray>obj, name)
@@ -166,7 +166,7 @@ cdef View read(obj, str name):
     array.obj, array.writable = obj, True
     array.library = TORCH if is_plain_tensor(obj) else library_of(obj)
     if array.library is None:
-        return read(adopt(obj, name), name)
+        return read(adopt(obj, name, view), name)
     if array.library is TORCH or not isinstance(array.library, CuPy):
         read_tensor(array, name)
     else:

@@ -37,7 +37,7 @@ def batch_norm(
     *,
     return_stats: Literal[True],
     **options: Unpack[BatchOptions],
-) -> tuple[Kind, Stats]: ...
+) -> tuple[Kind, Stats[Kind]]: ...
 @overload
 def batch_norm(
     x: ArrayLike,
@@ -118,7 +118,7 @@ def batch_norm(
 def batch_norm_backward(
     dy: ArrayLike,
     x: ArrayLike,
-    stats: Stats,
+    stats: Stats[Kind],
     weight: ArrayLike = None,
     bias: ArrayLike = None,
     *,
@@ -129,7 +129,7 @@ def batch_norm_backward(
     sums: GradSums | None = None,
     needs: Needs = (True, True, True),
     out: ArrayLike = None,
-) -> Grads:
+) -> Grads[Kind]:
     """The gradients of `batch_norm`.
 
     Returns

@@ -13,8 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 PARAMETERS = {
     "x": """array
         A NumPy or CuPy array, a torch tensor, or anything that NumPy can convert, of a float,
-        integer or boolean type, in any layout. It decides the kind, device, type and memory order
-        of the results.""",
+        integer or boolean type, in any layout. Results are of its kind and on its device, and a
+        full-size one has its type and memory order.""",
     "dy": """array
         The gradient of the forward call's `y`, in its shape.""",
     "stats": """Stats
@@ -49,12 +49,12 @@ PARAMETERS = {
     "normalize_variance": """bool
         If false, only the mean is removed.""",
     "eps": """float
-        Added to the variance. Finite, and 0 or more. Where the divisor is 0, so is `rstd`.""",
+        Keeps the divisor from 0. Finite, and 0 or more. Where the divisor is 0, so is `rstd`.""",
     "eps_mode": """{"inside_sqrt", "outside_sqrt"}
         Whether the divisor is ``sqrt(var + eps)`` or ``sqrt(var) + eps``.""",
     "mask": """array of bool or int, optional
         True, or 1, where `x` is valid. It has `x`'s rank, and each size is 1 or `x`'s own. Other
-        positions affect nothing, even if NaN, and `y` and `dx` are 0 there.""",
+        positions affect nothing, even if NaN, and a full-size result is 0 there.""",
     "activation": """{"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
         Applied after the bias, in the same pass. Backward computes it again from the input.""",
     "negative_slope": """float
@@ -76,16 +76,17 @@ PARAMETERS = {
 }
 
 
-def documented(function: Function) -> Function:
+def documented(function: Function, glossary: dict[str, str] = PARAMETERS) -> Function:
     """Add the arguments that the docstring's own Parameters section, if it has one, leaves out."""
     if function.__doc__ is None:  # python -OO
         return function
-    head, returns, tail = inspect.cleandoc(function.__doc__).partition("\nReturns\n")
+    text = inspect.cleandoc(function.__doc__)
+    head, *tail = re.split(r"(\n(?:Returns|Examples)\n)", text, maxsplit=1)
     summary, _, own = head.partition("\nParameters\n----------\n")
     written = dict(re.findall(r"^(\w+) : (.*(?:\n .*)*)", own, re.MULTILINE))
     entries = [
-        f"{name} : {written.get(name) or PARAMETERS[name].replace(' ' * 8, ' ' * 4)}\n"
+        f"{name} : {written.get(name) or glossary[name].replace(' ' * 8, ' ' * 4)}\n"
         for name in inspect.signature(function).parameters
     ]
-    function.__doc__ = f"{summary}\nParameters\n----------\n{''.join(entries)}{returns}{tail}"
+    function.__doc__ = "".join([summary, "\nParameters\n----------\n", *entries, *tail])
     return function

@@ -39,7 +39,7 @@ def group_norm(
     *,
     return_stats: Literal[True],
     **options: Unpack[ChannelOptions],
-) -> tuple[Kind, Stats]: ...
+) -> tuple[Kind, Stats[Kind]]: ...
 @overload
 def group_norm(
     x: ArrayLike,
@@ -102,7 +102,7 @@ def group_norm(
 def group_norm_backward(
     dy: ArrayLike,
     x: ArrayLike,
-    stats: Stats,
+    stats: Stats[Kind],
     num_groups: int,
     weight: ArrayLike = None,
     bias: ArrayLike = None,
@@ -113,7 +113,7 @@ def group_norm_backward(
     negative_slope: float = 0.01,
     needs: Needs = (True, True, True),
     out: ArrayLike = None,
-) -> Grads:
+) -> Grads[Kind]:
     """The gradients of `group_norm`.
 
     Returns

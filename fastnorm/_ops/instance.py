@@ -37,7 +37,7 @@ def instance_norm(
     *,
     return_stats: Literal[True],
     **options: Unpack[ChannelOptions],
-) -> tuple[Kind, Stats]: ...
+) -> tuple[Kind, Stats[Kind]]: ...
 @overload
 def instance_norm(
     x: ArrayLike,
@@ -98,7 +98,7 @@ def instance_norm(
 def instance_norm_backward(
     dy: ArrayLike,
     x: ArrayLike,
-    stats: Stats,
+    stats: Stats[Kind],
     weight: ArrayLike = None,
     bias: ArrayLike = None,
     *,
@@ -108,7 +108,7 @@ def instance_norm_backward(
     negative_slope: float = 0.01,
     needs: Needs = (True, True, True),
     out: ArrayLike = None,
-) -> Grads:
+) -> Grads[Kind]:
     """The gradients of `instance_norm`.
 
     Returns

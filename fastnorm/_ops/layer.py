@@ -38,7 +38,7 @@ def layer_norm(
     *,
     return_stats: Literal[True],
     **options: Unpack[AxisOptions],
-) -> tuple[Kind, Stats]: ...
+) -> tuple[Kind, Stats[Kind]]: ...
 @overload
 def layer_norm(
     x: ArrayLike,
@@ -97,7 +97,7 @@ def layer_norm(
 def layer_norm_backward(
     dy: ArrayLike,
     x: ArrayLike,
-    stats: Stats,
+    stats: Stats[Kind],
     weight: ArrayLike = None,
     bias: ArrayLike = None,
     *,
@@ -107,7 +107,7 @@ def layer_norm_backward(
     negative_slope: float = 0.01,
     needs: Needs = (True, True, True),
     out: ArrayLike = None,
-) -> Grads:
+) -> Grads[Kind]:
     """The gradients of `layer_norm`.
 
     Returns

@@ -28,7 +28,7 @@ def mvn(
 @overload
 def mvn(
     x: Array[Kind], *, axis: Axis, return_stats: Literal[True], **options: Unpack[MvnOptions]
-) -> tuple[Kind, Stats]: ...
+) -> tuple[Kind, Stats[Kind]]: ...
 @overload
 def mvn(
     x: ArrayLike, *, axis: Axis, return_stats: bool = ..., **options: Unpack[MvnOptions]
@@ -78,7 +78,7 @@ def mvn(
 def mvn_backward(
     dy: ArrayLike,
     x: ArrayLike,
-    stats: Stats,
+    stats: Stats[Kind],
     *,
     axis: Axis,
     normalize_variance: bool = True,
@@ -87,7 +87,7 @@ def mvn_backward(
     mask: ArrayLike = None,
     needs: Needs = (True, True, True),
     out: ArrayLike = None,
-) -> Grads:
+) -> Grads[Kind]:
     """The gradients of `mvn`.
 
     Returns

@@ -41,7 +41,7 @@ def add_layer_norm(
     *,
     return_stats: Literal[True],
     **options: Unpack[AddOptions],
-) -> tuple[Kind, Kind, Stats]: ...
+) -> tuple[Kind, Kind, Stats[Kind]]: ...
 @overload
 def add_layer_norm(
     x: ArrayLike,
@@ -68,6 +68,8 @@ def add_layer_norm(
     return_stats: bool = False,
 ) -> Any:
     """Compute ``total = x + residual`` and ``y = layer_norm(total)``, in one pass over memory.
+
+    The parameters have the sizes of `axis`, in ascending order.
 
     Returns
     -------
@@ -104,7 +106,7 @@ def add_layer_norm_backward(
     dy: ArrayLike,
     dtotal: ArrayLike,
     total: ArrayLike,
-    stats: Stats,
+    stats: Stats[Kind],
     weight: ArrayLike = None,
     bias: ArrayLike = None,
     *,
@@ -113,7 +115,7 @@ def add_layer_norm_backward(
     negative_slope: float = 0.01,
     needs: Needs = (True, True, True),
     out: ArrayLike = None,
-) -> Grads:
+) -> Grads[Kind]:
     """The gradients of `add_layer_norm`.
 
     Returns
@@ -156,7 +158,7 @@ def add_rms_norm(
     *,
     return_stats: Literal[True],
     **options: Unpack[AddOptions],
-) -> tuple[Kind, Kind, Stats]: ...
+) -> tuple[Kind, Kind, Stats[Kind]]: ...
 @overload
 def add_rms_norm(
     x: ArrayLike,
@@ -181,6 +183,8 @@ def add_rms_norm(
     return_stats: bool = False,
 ) -> Any:
     """Compute ``total = x + residual`` and ``y = rms_norm(total)``, in one pass over memory.
+
+    The parameters have the sizes of `axis`, in ascending order.
 
     Returns
     -------
@@ -216,7 +220,7 @@ def add_rms_norm_backward(
     dy: ArrayLike,
     dtotal: ArrayLike,
     total: ArrayLike,
-    stats: Stats,
+    stats: Stats[Kind],
     weight: ArrayLike = None,
     *,
     axis: Axis = -1,
@@ -224,7 +228,7 @@ def add_rms_norm_backward(
     negative_slope: float = 0.01,
     needs: Needs = (True, True, True),
     out: ArrayLike = None,
-) -> Grads:
+) -> Grads[Kind]:
     """The gradients of `add_rms_norm`.
 
     Returns

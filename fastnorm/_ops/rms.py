@@ -36,7 +36,7 @@ def rms_norm(
     *,
     return_stats: Literal[True],
     **options: Unpack[AxisOptions],
-) -> tuple[Kind, Stats]: ...
+) -> tuple[Kind, Stats[Kind]]: ...
 @overload
 def rms_norm(
     x: ArrayLike,
@@ -92,7 +92,7 @@ def rms_norm(
 def rms_norm_backward(
     dy: ArrayLike,
     x: ArrayLike,
-    stats: Stats,
+    stats: Stats[Kind],
     weight: ArrayLike = None,
     *,
     axis: Axis = -1,
@@ -101,7 +101,7 @@ def rms_norm_backward(
     negative_slope: float = 0.01,
     needs: Needs = (True, True, True),
     out: ArrayLike = None,
-) -> Grads:
+) -> Grads[Kind]:
     """The gradients of `rms_norm`.
 
     Returns

@@ -16,7 +16,7 @@ EpsMode = Literal["inside_sqrt", "outside_sqrt"]
 Axis = int | Sequence[int] | None
 Needs = Sequence[bool]
 ArrayLike = object  # all that NumPy, CuPy or DLPack can read
-Kind = TypeVar("Kind")
+Kind = TypeVar("Kind")  # of array
 Kind_co = TypeVar("Kind_co", covariant=True)
 
 

@@ -15,6 +15,7 @@ import numpy
 from fastnorm import _checks, _core
 from fastnorm._codes import DType
 from fastnorm._results import GradSums, Moments, Stats
+from fastnorm.compat._docstrings import documented
 from fastnorm.compat._operator import Operator
 
 __all__ = [
@@ -31,6 +32,7 @@ _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
 _SUM_TYPES = {"float32": DType.FLOAT32, "float64": DType.FLOAT64}
 
 
+@documented
 def instance_norm(
     input: Any,
     scale: Any,
@@ -63,6 +65,7 @@ def instance_norm(
     return y, *op.saved(*(stats.mean, stats.rstd)[: outputs - 1])
 
 
+@documented
 def instance_norm_gradient(
     input: Any,
     scale: Any,
@@ -96,6 +99,7 @@ def instance_norm_gradient(
     return op.define("instance_norm", scale, bias).backward(dy, Stats(mean, rstd))
 
 
+@documented
 def spatial_bn(
     X: Any,
     scale: Any,
@@ -116,9 +120,10 @@ def spatial_bn(
     """SpatialBN. With `is_test` it normalizes with `mean` and `var`, and returns Y.
 
     Otherwise it returns (Y, mean, var, saved_mean, saved_var), where saved_var holds
-    ``1 / sqrt(variance + epsilon)``. mean and var become ``momentum * old + (1 - momentum) *
-    batch`` in place, with Bessel's correction if `unbiased`, as in PyTorch 1.8. One of the wrong size is
-    first replaced by zeros, with a warning, so keep the two that are returned.
+    ``1 / sqrt(variance + epsilon)``. mean and var change in place, to
+    ``momentum * old + (1 - momentum) * batch``, with Bessel's correction if `unbiased`, as in
+    PyTorch 1.8. One of the wrong size is first replaced by zeros, with a warning, so keep the two
+    that are returned.
 
     With `num_batches` above 1, X is one of that many equal shards, and the statistics come from
     `sums` and `sumsq`: the totals of every shard's `channel_stats`.
@@ -156,6 +161,7 @@ def spatial_bn(
     return y, mean, var, *op.saved(stats.mean, stats.rstd)
 
 
+@documented
 def spatial_bn_gradient(
     X: Any,
     scale: Any,
@@ -200,6 +206,7 @@ def spatial_bn_gradient(
     return dx, dscale, dbias
 
 
+@documented
 def channel_stats(X: Any, *, order: _Order = "NCHW", dtype: Any = None) -> tuple[Any, Any]:
     """ChannelStats: each channel's (sum, sumsq).
 
@@ -219,6 +226,7 @@ def channel_stats(X: Any, *, order: _Order = "NCHW", dtype: Any = None) -> tuple
     return total, squares
 
 
+@documented
 def channel_backprop_stats(
     X: Any, mean: Any, inv_std: Any, output_grad: Any, *, order: _Order = "NCHW"
 ) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ import numpy
 from fastnorm import _checks, _core
 from fastnorm._codes import DType
 from fastnorm._results import Stats
+from fastnorm.compat._docstrings import documented
 from fastnorm.compat._grad_req import Buffers, Gradients, GradReq
 from fastnorm.compat._memo import remembered
 from fastnorm.compat._operator import Operator
@@ -30,6 +31,7 @@ _FLOAT32_MAX = float(numpy.finfo(numpy.float32).max)
 _INT8_RANGE = 127.5
 
 
+@documented
 def group_norm(
     data: Any,
     gamma: Any,
@@ -60,6 +62,7 @@ def group_norm(
         return y, *op.saved(stats.mean, op.library.reciprocal(stats.rstd), dtype=op.x.float_type)
 
 
+@documented
 def group_norm_backward(
     ograd: Any,
     data: Any,
@@ -94,6 +97,7 @@ def group_norm_backward(
     return Gradients(op, grad_req, grads, op.gamma, None).backward(norm, ograd, stats, fold)
 
 
+@documented
 def batch_norm(
     data: Any,
     gamma: Any,
@@ -148,6 +152,7 @@ def batch_norm(
     return (result[0], *op.saved(result[1].mean, result[1].rstd)) if output_mean_var else result
 
 
+@documented
 def batch_norm_backward(
     ograd: Any,
     mean: Any,
@@ -196,6 +201,7 @@ def batch_norm_backward(
     return Gradients(op, grad_req, grads, gamma, beta).backward(norm, ograd, stats)
 
 
+@documented
 def quantized_batch_norm(
     data: Any,
     gamma: Any,

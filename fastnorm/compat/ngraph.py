@@ -7,12 +7,14 @@ from typing import Any, Literal
 
 from fastnorm import _checks, _core
 from fastnorm._arrays import view
+from fastnorm.compat._docstrings import documented
 
 __all__ = ["mvn", "mvn6"]
 
 _EpsMode = Literal["inside_sqrt", "outside_sqrt", "INSIDE_SQRT", "OUTSIDE_SQRT"]
 
 
+@documented
 def mvn(
     data: Any,
     *,
@@ -40,6 +42,7 @@ def mvn(
     return norm.forward()
 
 
+@documented
 def mvn6(data: Any, axes: Any, *, normalize_variance: bool, eps: float, eps_mode: _EpsMode) -> Any:
     """MVN over `axes`, which may be negative or repeated.
 

@@ -392,7 +392,7 @@ def test_pickled_stats_still_remember_their_call():
         fastnorm.layer_norm_backward(x, x, stats, activation="relu")
 
 
-@pytest.mark.parametrize("count", [6, 6.0, np.int32(6)])
+@pytest.mark.parametrize("count", [6, 6.0, np.int32(6), np.array(6)])
 def test_one_count_may_stand_for_all(count):
     for call, name in ("batch_norm:moments", "moments"), ("batch_norm_backward:sums", "sums"):
         one, each = (arguments(call, **{f"{name}.count": c}) for c in (count, np.full(4, 6)))

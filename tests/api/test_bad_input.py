@@ -70,7 +70,8 @@ def test_none_where_an_array_is_needed(call):
 def test_no_shape_is_broadcast_or_reshaped(call):
     for name in set(arrays(call)) - {leader(call), "mask"}:
         good = CALLS[call][name]
-        for bad in good[None], good[..., :1], good[..., 1:], np.array(good.flat[0]):
+        scalars = [] if name.endswith(".count") else [np.array(good.flat[0])]
+        for bad in good[None], good[..., :1], good[..., 1:], *scalars:
             shapes = f"{re.escape(str(bad.shape))}.*{re.escape(str(good.shape))}"
             refused(call, {name: bad.copy()}, ValueError, naming(name, shapes))
 
@@ -212,7 +213,8 @@ def test_tensors_whose_storage_was_freed_or_shrunk(call, left, offset):
         memory = good.new_zeros(offset + good.numel())
         tensor = memory[offset:].view(good.shape)
         memory.untyped_storage().resize_(left)
-        refused(call, {name: tensor}, ValueError, naming(name, "storage"), torch.tensor)
+        for given in [tensor] if name in targets(call) else [tensor, [tensor]]:
+            refused(call, {name: given}, ValueError, naming(name, "storage"), torch.tensor)
 
 
 def test_an_expanded_tensor_cannot_be_written():
@@ -264,7 +266,8 @@ GAP = np.ma.array([1.0, 3.0, -999.0], mask=[0, 0, 1])
 class MaskBeside:
     """As Astropy's containers are."""
 
-    mask = property(lambda self: GAP.mask)
+    def __init__(self):
+        self.mask = GAP.mask
 
     def __array__(self, dtype=None, copy=None):
         return GAP.data
@@ -274,6 +277,19 @@ class MaskBeside:
 def test_a_mask_inside_a_container_is_not_dropped(x):
     with pytest.raises(TypeError, match=naming("x", "mask")):
         fastnorm.mvn(x, axis=-1)
+
+
+def test_a_mask_that_hides_nothing_is_no_obstacle():
+    x = MaskBeside()
+    x.mask = np.zeros(3, bool)
+    assert_same_bits(fastnorm.mvn(x, axis=0), fastnorm.mvn(GAP.data, axis=0))
+
+
+def test_a_list_that_holds_itself_is_refused_at_once():
+    x = []
+    x += [x, x]
+    with pytest.raises(ValueError, match=naming("x", "nested")):
+        fastnorm.layer_norm(x)
 
 
 def test_a_mask_inside_dask_is_not_dropped():
@@ -317,7 +333,12 @@ def test_a_producer_that_fails_is_named():
         __dlpack__ = torch.ones(5, dtype=torch.float8_e5m2).__dlpack__
 
     for weight in Producer(), [torch.ones((), requires_grad=True)] * 5:
-        refused("layer_norm", {"weight": weight}, ValueError, "^weight .*cannot be read")
+        refused(
+            "layer_norm",
+            {"weight": weight},
+            ValueError,
+            "^weight .*(cannot be read|requires a gradient)",
+        )
 
 
 def test_nothing_moves_between_devices(device):

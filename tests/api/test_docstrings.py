@@ -11,12 +11,12 @@ import fastnorm
 from fastnorm.compat import caffe2, mxnet, ngraph
 from tests.support.interpreters import CHECKOUT
 
-FUNCTIONS = [name for name in fastnorm.__all__ if inspect.isfunction(getattr(fastnorm, name))]
+MODULES = [fastnorm, caffe2, mxnet, ngraph]
+FUNCTIONS = [getattr(module, name) for module in MODULES for name in module.__all__]
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_each_argument_is_explained_in_order(name):
-    function = getattr(fastnorm, name)
+@pytest.mark.parametrize("function", list(filter(inspect.isfunction, FUNCTIONS)))
+def test_each_argument_is_explained_in_order(function):
     arguments = list(inspect.signature(function).parameters)
     text = inspect.getdoc(function)
     section = re.split(r"\n\w+\n-+\n", text.partition("Parameters\n----------\n")[2])[0]
@@ -24,7 +24,7 @@ def test_each_argument_is_explained_in_order(name):
     assert ">>>" in text or not arguments
 
 
-@pytest.mark.parametrize("module", [fastnorm, caffe2, mxnet, ngraph], ids=lambda m: m.__name__)
+@pytest.mark.parametrize("module", MODULES, ids=lambda m: m.__name__)
 def test_the_examples_run(module):
     names = {"np": np, module.__name__.rpartition(".")[2]: module}
     for name in filter(lambda name: callable(getattr(module, name)), module.__all__):

@@ -28,12 +28,13 @@ from fastnorm.compat import caffe2, mxnet
 def use(x: NDArray[np.uint8], t: torch.nn.Parameter, wanted: bool) -> None:
     assert_type(fastnorm.group_norm(x, 2, activation="silu"), NDArray[Any])
     assert_type(fastnorm.layer_norm(t, t, None, axis=(1, 2)), torch.Tensor)
-    assert_type(fastnorm.mvn(x, axis=0, return_stats=True), tuple[NDArray[Any], Stats])
+    assert_type(fastnorm.mvn(x, axis=0, return_stats=True), tuple[NDArray[Any], Stats[NDArray[Any]]])
     assert_type(fastnorm.add_rms_norm(t, x), tuple[torch.Tensor, torch.Tensor])
     assert_type(fastnorm.rms_norm([1.0, 2.0]), Any)
     fastnorm.batch_norm(x, training=True, return_stats=wanted)
     y, stats = fastnorm.instance_norm(x, return_stats=True)
-    assert_type(fastnorm.instance_norm_backward(y, x, stats), Grads)
+    assert_type(fastnorm.instance_norm_backward(y, x, stats), Grads[NDArray[Any]])
+    anything: Stats = stats
 
     fastnorm.group_norm(x, 2, activation="sillu")  # type: ignore[call-overload]
     a, b, c, d = fastnorm.group_norm(x, 2, return_stats=True)  # type: ignore[misc]
@@ -41,6 +42,7 @@ def use(x: NDArray[np.uint8], t: torch.nn.Parameter, wanted: bool) -> None:
     fastnorm.mvn(x)  # type: ignore[call-overload]
     fastnorm.layer_norm(x, channel_axis=1)  # type: ignore[call-overload]
     fastnorm.layer_norm(x).detach()  # type: ignore[attr-defined]
+    fastnorm.layer_norm_backward(y, x, stats).dx.detach()  # type: ignore[union-attr]
     fastnorm.layer_norm_backward(y, x, y)  # type: ignore[arg-type]
     fastnorm.rms_norm_backward(y, x, stats, activation="tanh")  # type: ignore[arg-type]
     caffe2.channel_stats(x, order="HWC")  # type: ignore[arg-type]
