@@ -13,19 +13,22 @@ import numpy
 
 T = TypeVar("T")
 
+BOOLEAN = (bool, numpy.bool_)
+WHOLE = (*BOOLEAN, numbers.Integral)
+
 
 def is_sequence(value: object) -> bool:
     return isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) == 1
 
 
 def flag(value: object, name: str) -> bool:
-    if isinstance(value, int | numbers.Integral | numpy.bool_) and value in (0, 1):
+    if isinstance(value, WHOLE) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} is {value!r}, but must be True or False")
 
 
 def integer(value: Any, name: str) -> int:
-    if not isinstance(value, bool | numpy.bool_):
+    if not isinstance(value, BOOLEAN):
         try:
             return operator.index(value)
         except TypeError:

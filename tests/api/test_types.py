@@ -24,16 +24,18 @@ import fastnorm
 from fastnorm import Grads, Stats
 from fastnorm.compat import caffe2, mxnet
 
+Array = NDArray[Any]
+
 
 def use(x: NDArray[np.uint8], t: torch.nn.Parameter, wanted: bool) -> None:
-    assert_type(fastnorm.group_norm(x, 2, activation="silu"), NDArray[Any])
+    assert_type(fastnorm.group_norm(x, 2, activation="silu"), Array)
     assert_type(fastnorm.layer_norm(t, t, None, axis=(1, 2)), torch.Tensor)
-    assert_type(fastnorm.mvn(x, axis=0, return_stats=True), tuple[NDArray[Any], Stats[NDArray[Any]]])
+    assert_type(fastnorm.mvn(x, axis=0, return_stats=True), tuple[Array, Stats[Array]])
     assert_type(fastnorm.add_rms_norm(t, x), tuple[torch.Tensor, torch.Tensor])
     assert_type(fastnorm.rms_norm([1.0, 2.0]), Any)
     fastnorm.batch_norm(x, training=True, return_stats=wanted)
     y, stats = fastnorm.instance_norm(x, return_stats=True)
-    assert_type(fastnorm.instance_norm_backward(y, x, stats), Grads[NDArray[Any]])
+    assert_type(fastnorm.instance_norm_backward(y, x, stats), Grads[Array])
     anything: Stats = stats
 
     fastnorm.group_norm(x, 2, activation="sillu")  # type: ignore[call-overload]
