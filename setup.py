@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 from pathlib import Path
 
 import Cython
@@ -35,6 +36,7 @@ KERNEL_FLAGS = [
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-strict-aliasing",
+    "-fno-wrapv",  # Python asks for the opposite, which hampers the analysis of loops.
     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
 ]
 PRECISIONS = {"single": [], "double": ["-DFASTNORM_DOUBLE"]}
@@ -79,8 +81,8 @@ def extensions() -> list[Extension]:
             KERNELS / f"{precision}.pxi",
             KERNEL_FLAGS + INSTRUCTION_SETS[isa] + defines,
         )
-        for precision, defines in PRECISIONS.items()
         for isa in wanted_instruction_sets()
+        for precision, defines in PRECISIONS.items()
     ]
     sources = sorted(Path("fastnorm").rglob("*.pyx"))
     return kernels + [extension(source.with_suffix(""), source, []) for source in sources]
@@ -103,6 +105,8 @@ class BuildExtensions(build_ext):
             self.ext_map[THREADS].extra_link_args.append("-fopenmp")
         self.remove_unwanted_kernels()
         self.fingerprints = {ext.name: self.fingerprint(ext) for ext in self.extensions}
+        self.translating = {Path(ext.sources[0]): threading.Lock() for ext in self.extensions}
+        self.translated: set[Path] = set()
         super().build_extensions()
 
     def uses_openmp(self) -> bool:
@@ -153,17 +157,30 @@ class BuildExtensions(build_ext):
         stamp.write_text(self.fingerprints[ext.name])
 
     def translate(self, ext: Extension) -> str:
-        """Run Cython, in a process of its own so that several can run at once."""
+        """Return a module's C source. A kernel's instruction sets share one translation."""
         source = Path(ext.sources[0])
-        target = Path(self.build_temp, ext.name.replace(".", "_") + ".c")
+        shared = Path(self.build_temp, "_".join(source.with_suffix(".c").parts))
+        with self.translating[source]:
+            if source not in self.translated:
+                self.run_cython(source, shared)
+                self.translated.add(source)
+        if source.suffix == ".pyx":
+            return str(shared)
+        name = ext.name.rpartition(".")[2]
+        own = shared.with_name(f"{name}.c")
+        own.write_text(f'#define PyInit_{source.stem} PyInit_{name}\n#include "{shared.name}"\n')
+        return str(own)
+
+    def run_cython(self, source: Path, target: Path) -> None:
+        """In a process of its own, so that several can run at once."""
+        module = ".".join(source.with_suffix("").parts)
         target.parent.mkdir(parents=True, exist_ok=True)
         if source.suffix == ".pxi":
             target.with_suffix(".pyx").write_text(f'include "{source}"\n')
             source = target.with_suffix(".pyx")
-        options = ["-I.", "-X", DIRECTIVES, "--module-name", ext.name, "-o", target]
+        options = ["-I.", "-X", DIRECTIVES, "--module-name", module, "-o", target]
         if subprocess.run([sys.executable, "-m", "cython", *options, source]).returncode:
-            raise CompileError(f"Cython could not translate {ext.sources[0]}")
-        return str(target)
+            raise CompileError(f"Cython could not translate {module}")
 
 
 setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtensions})

@@ -19,7 +19,13 @@ cdef extern from *:
     #ifndef MADV_HUGEPAGE
     #define MADV_HUGEPAGE MADV_NORMAL
     #endif
+    #ifdef __GLIBC__
+    #include <malloc.h>
+    #else
+    #define malloc_trim(pad) 0
+    #endif
     """
+    int malloc_trim(size_t pad) nogil
     int madvise(void* start, size_t size, int advice) nogil
     enum: MADV_HUGEPAGE
 
@@ -87,8 +93,11 @@ cdef void* allocate(void* context, size_t size) noexcept nogil:
         for i in reversed(range(count)):
             if blocks[i].size == size:
                 return take(i)
-    if posix_memalign(&data, HUGE_PAGE if huge else LINE, size):
-        return NULL
+    while posix_memalign(&data, HUGE_PAGE if huge else LINE, size):
+        with lock:
+            if count == 0:
+                return NULL
+            free(take(0))
     if huge:
         madvise(data, size, MADV_HUGEPAGE)
     return data
@@ -167,6 +176,7 @@ def set_limit(size_t size):
     with lock:
         limit = size
         trim(MOST_BLOCKS, size)
+    malloc_trim(0)  # Freed blocks stay resident for as long as something lies above them.
 
 
 def held_bytes():

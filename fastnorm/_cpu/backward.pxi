@@ -1,22 +1,25 @@
 # The backward pass of one tile: sum over each group, then write dx and sum for each weight.
+#
+# Needs tiling.pxi, memory.pxi, work.pxi, extremes.pxi and planning.pxi.
 
 from libc.math cimport fabs
-from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from fastnorm._call cimport CHANNEL, FLOAT32, GROUP, OUTSIDE_SQRT, ROW, RUN, SAMPLE, Call, Loops
 from fastnorm._cpu.job cimport (
-    GRADIENT, GRADIENT_SUMS, TILE_LIMIT, Pair, Piece, Sink, Tile, has_lane_weights,
+    GRADIENT, GRADIENT_SUMS, TILE_LIMIT, Pair, Piece, Sink, Tile, from_index, has_lane_weights,
 )
+from fastnorm._cpu.threads cimport threads_for
 
 cdef enum:
     MOST_TASKS = 256
+    TASK_VALUES = 65536  # whose 20 us outweigh merging one more table, from another core
     SHARING_ROWS = 16  # rows that add up their weights' sums before these move to float64
 
 
 cdef inline bint is_huge(Pair sums) noexcept nogil:
     """Too near float32's limit to trust, or NaN."""
-    return not fabs(sums.first) + fabs(sums.second) < 2.0**100
+    return not fabs(sums.first) + fabs(sums.second) < 2.0**80
 
 
 cdef void sum_chunks(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
@@ -28,25 +31,26 @@ cdef void sum_chunks(void* context, Py_ssize_t start, Py_ssize_t stop, int threa
     cdef Sink sink = Sink(&tile.sums[0], &tile.count[0], NULL, &worker.scratch[0])
     cdef Sink wide_sink = Sink(&worker.spare.sums[0], &worker.spare.count[0], NULL, sink.scratch)
     cdef Piece piece
-    cdef bint overflowed
+    cdef double* overflows = tile.overflows
+    cdef double overflowed
     for chunk in range(start, stop):
         piece = chunk_of(&work.job.tiling, &progress.whole, chunk)
-        piece.ahead = work.near
+        piece.ahead = work.summing_ahead
         if work.job.tiling.chunks > 1:
             sink.groups = <Pair*>partial_of(progress, chunk)
             sink.count = partial_of(progress, chunk) + 2 * groups
+            overflows = partial_of(progress, chunk) + 3 * groups
         clear_sink(&sink, groups)
         work.kernels.run(GRADIENT_SUMS, &work.job, &piece, tile, &sink)
-        if not work.job.single:
-            continue
-        overflowed = False
+        overflowed = 0
         for i in range(groups):
-            overflowed |= is_huge(sink.groups[i])
+            overflows[i] = work.job.single & is_huge(sink.groups[i])
+            overflowed += overflows[i]
         if overflowed or progress.has_extremes:
             clear_sink(&wide_sink, groups)
             work.wide.run(GRADIENT_SUMS, &work.job, &piece, tile, &wide_sink)
             for i in range(groups):
-                if tile.extreme[i] or is_huge(sink.groups[i]):
+                if tile.extreme[i] or overflows[i]:
                     sink.groups[i] = wide_sink.groups[i]
 
 
@@ -55,28 +59,24 @@ cdef inline void clear_sink(const Sink* sink, Py_ssize_t groups) noexcept nogil:
     memset(sink.count, 0, groups * sizeof(double))
 
 
-cdef void add_arrays(double* into, const double* other, Py_ssize_t size) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(size):
-        into[i] += other[i]
-
-
 cdef void sum_tile(Progress* progress) noexcept nogil:
     cdef const Work* work = progress.work
     cdef Tile* tile = &progress.workers.tile
-    cdef Py_ssize_t i, groups = progress.whole.groups
+    cdef Py_ssize_t i, groups = progress.whole.groups, size = work.partials * groups
     cdef double* merged = progress.workers.partials
     cdef double count = progress.whole.rows * progress.whole.stop
     if work.two_passes and work.values:
         for_chunks(sum_chunks, progress)
         if work.job.tiling.chunks > 1:
-            merge_pairwise(add_arrays, merged, work.job.tiling.chunks, 3 * groups, 3 * groups)
+            merge_pairwise(work.wide.add_arrays, merged, work.job.tiling.chunks, size, size)
             memcpy(tile.sums, merged, groups * sizeof(Pair))
             memcpy(tile.count, merged + 2 * groups, groups * sizeof(double))
+            memcpy(tile.overflows, merged + 3 * groups, groups * sizeof(double))
         if work.job.call.mask:
             return
     else:
         memset(tile.sums, 0, groups * sizeof(Pair))
+        memset(tile.overflows, 0, groups * sizeof(double))
     for i in range(groups):
         tile.count[i] = count
 
@@ -100,16 +100,16 @@ cdef void mark_huge(Progress* progress) noexcept nogil:
     cdef Py_ssize_t i
     if progress.work.job.single:
         for i in range(progress.whole.groups):
-            if is_huge(tile.sums[i]):
+            if tile.overflows[i] or is_huge(tile.sums[i]):
                 tile.extreme[i] = progress.has_extremes = True
 
 
 cdef void turn_sums_into_means(const Call* call, Tile* tile, Py_ssize_t groups) noexcept nogil:
     cdef Py_ssize_t i
-    cdef double count, spread
+    cdef double share, spread
     for i in range(groups):
-        count = max(tile.count[i], 1.0)
-        tile.sums[i] = Pair(tile.sums[i].first / count, tile.sums[i].second / count)
+        share = 1 / max(tile.count[i], 1.0)
+        tile.sums[i] = Pair(tile.sums[i].first * share, tile.sums[i].second * share)
     if call.frozen or not call.centred:
         for i in range(groups):
             tile.sums[i].first = 0
@@ -135,7 +135,7 @@ cdef void backward_tile(Progress* progress) noexcept nogil:
         memcpy(tile.mean, call.mean + whole.first, whole.groups * sizeof(double))
     else:
         memset(tile.mean, 0, whole.groups * sizeof(double))
-    progress.has_extremes = work.job.single and work.kernels.mark_extremes(tile, whole.groups)
+    mark_extremes(progress)
 
     sum_tile(progress)
     publish_counts(call, whole, tile)
@@ -152,7 +152,7 @@ cdef void plan_tables(Work* work) noexcept nogil:
     """Give tiles and chunks that share weights their own tables, within 2% of the input's size."""
     cdef const Loops* loops = &work.job.call.loops
     cdef Py_ssize_t tiles = work.job.tiling.tiles, chunks = work.job.tiling.chunks
-    cdef Py_ssize_t size = table_size(work), uses, tasks = 1
+    cdef Py_ssize_t size = table_size(work), uses, few, tasks = 1
     work.tables = 1
     if chunks > 1 and not varies_everywhere(loops, loops.weight_stride, ROW, CHANNEL, RUN):
         work.tables = chunks
@@ -161,9 +161,8 @@ cdef void plan_tables(Work* work) noexcept nogil:
         return
     uses = work.values // max(size * work.tables, 1)
     # Without chunks, tasks are the only work for threads, so a small input gets a few anyway.
-    while 2 * tasks <= min(tiles, MOST_TASKS) and 2 * tasks <= max(
-        uses // 256, min(uses // SHARING_ROWS, 8) if chunks == 1 else 1
-    ):
+    few = min(uses // SHARING_ROWS, max(work.values // TASK_VALUES, 2), 8) if chunks == 1 else 1
+    while 2 * tasks <= min(tiles, MOST_TASKS, max(uses // 256, few)):
         tasks *= 2
     work.tasks = tasks
     work.task_table_step = work.tables * size
@@ -173,21 +172,23 @@ cdef void plan_tables(Work* work) noexcept nogil:
 cdef void merge_tables(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
     cdef const Work* work = <const Work*>context
     cdef const Call* call = &work.job.call
-    cdef Tile* tile = &work.workers[thread].tile
+    cdef double* dbias = <double*>work.workers[thread].scratch
+    cdef double* dweight = dbias + TILE_LIMIT
     cdef Py_ssize_t block, first, count, i
     cdef Pair* sums
     for block in range(start, stop):
         first = block * TILE_LIMIT
         count = min(call.loops.weight_size - first, TILE_LIMIT)
         sums = work.weight_sums + first
-        merge_pairwise(add_arrays, &sums.first, work.tables, 2 * table_size(work), 2 * count)
+        merge_pairwise(
+            work.wide.add_arrays, &sums.first, work.tables, 2 * table_size(work), 2 * count
+        )
         for i in range(count):
-            tile.mean[i] = sums[i].first
-            tile.var[i] = sums[i].second
+            dbias[i], dweight[i] = sums[i].first, sums[i].second
         if call.dbias.data:
-            work.wide.convert(doubles(tile.mean), from_index(call.dbias, first), count)
+            work.wide.convert(doubles(dbias), from_index(call.dbias, first), count)
         if call.dweight.data:
-            work.wide.convert(doubles(tile.var), from_index(call.dweight, first), count)
+            work.wide.convert(doubles(dweight), from_index(call.dweight, first), count)
 
 
 cdef void clear_tables(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
@@ -197,11 +198,11 @@ cdef void clear_tables(void* context, Py_ssize_t start, Py_ssize_t stop, int thr
 cdef void run_backward(Work* work) noexcept nogil:
     cdef Py_ssize_t pairs = work.tables * table_size(work)
     cdef Py_ssize_t blocks = divide_up(work.job.call.loops.weight_size, TILE_LIMIT)
-    if work.tables:
-        share(clear_tables, work, pairs, work.threads if pairs > VALUES_PER_THREAD else 1)
+    if work.tables and not work.task_table_step:
+        share(clear_tables, work, pairs, min(work.threads, threads_for(pairs, pairs)))
     run_tiles(work, backward_tile)
     if work.tables:
-        share(merge_tables, work, blocks, min(work.threads, blocks // 2))
+        share(merge_tables, work, blocks, min(work.threads, threads_for(4 * pairs, blocks)))
 
 
 cdef bint any_weight_sum_is_huge(const Work* work) noexcept nogil:
@@ -237,5 +238,5 @@ cdef bint backward(const Call* call) noexcept nogil:
     if work.job.single and not work.two_passes and any_weight_sum_is_huge(&work):
         work.two_passes = True
         run_backward(&work)
-    free(work.memory)
+    give_back(work.memory, work.memory_size)
     return True

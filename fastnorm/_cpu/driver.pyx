@@ -13,7 +13,10 @@ cdef const Kernels* double_kernels
 cdef str isa_in_use
 
 include "tiling.pxi"
+include "memory.pxi"
 include "work.pxi"
+include "extremes.pxi"
+include "planning.pxi"
 include "forward.pxi"
 include "backward.pxi"
 

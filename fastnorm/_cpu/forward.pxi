@@ -1,17 +1,19 @@
 # The forward pass of one tile: measure its chunks, merge, publish the statistics, apply.
+#
+# Needs tiling.pxi, memory.pxi, work.pxi, extremes.pxi and planning.pxi.
 
-from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from fastnorm._call cimport Buffer, Call
-from fastnorm._cpu.job cimport ADD, APPLY, QUANTIZED, Piece, Tile
+from fastnorm._cpu.job cimport ADD, APPLY, QUANTIZED, Piece, Sink, Tile, from_index
 
 
 cdef void measure_chunk(const Work* work, const Piece* piece, Worker* worker) noexcept nogil:
     cdef Tile* tile = &worker.tile
     cdef Py_ssize_t i
+    cdef Sink sink = Sink(NULL, NULL, NULL, &worker.scratch[0])
     if work.job.call.residual.data:
-        work.kernels.run(ADD, &work.job, piece, NULL, NULL)
+        work.kernels.run(ADD, &work.job, piece, tile, &sink)
     if work.kernels.measure(&work.job, piece, tile, worker.scratch):
         work.wide.measure(&work.job, piece, &worker.spare, worker.scratch)
         for i in range(piece.groups):
@@ -30,7 +32,7 @@ cdef void measure_chunks(
     cdef Piece piece
     for chunk in range(start, stop):
         piece = chunk_of(&work.job.tiling, &progress.whole, chunk)
-        piece.ahead = work.near
+        piece.ahead = work.summing_ahead
         measure_chunk(work, &piece, worker)
         if work.job.tiling.chunks > 1:
             memcpy(partial_of(progress, chunk), worker.tile.count, groups * sizeof(double))
@@ -38,24 +40,6 @@ cdef void measure_chunks(
             memcpy(
                 partial_of(progress, chunk) + 2 * groups, worker.tile.var, groups * sizeof(double)
             )
-
-
-cdef void merge_moments(double* into, const double* other, Py_ssize_t groups) noexcept nogil:
-    """Both hold the groups' counts, then their means, then their variances."""
-    cdef Py_ssize_t i
-    cdef double count, per_value, own_share, other_share, gap
-    for i in range(groups):
-        count = into[i] + other[i]
-        per_value = 1 / max(count, 1.0)
-        own_share = into[i] * per_value
-        other_share = other[i] * per_value if into[i] else 1
-        gap = other[groups + i] - into[groups + i]
-        into[i] = count
-        into[groups + i] += gap * other_share
-        into[2 * groups + i] = (
-            into[2 * groups + i] * own_share + other[2 * groups + i] * other_share
-            + gap * own_share * gap * other_share
-        )
 
 
 cdef void measure_tile(Progress* progress) noexcept nogil:
@@ -69,7 +53,7 @@ cdef void measure_tile(Progress* progress) noexcept nogil:
         memset(tile.mean, 0, size)
         memset(tile.var, 0, size)
     elif chunks > 1:
-        merge_pairwise(merge_moments, merged, chunks, 3 * groups, groups)
+        merge_pairwise(progress.work.wide.merge_moments, merged, chunks, 3 * groups, groups)
         memcpy(tile.count, merged, size)
         memcpy(tile.mean, merged + groups, size)
         memcpy(tile.var, merged + 2 * groups, size)
@@ -89,21 +73,16 @@ cdef void adopt_given(const Work* work, const Piece* whole, Tile* tile) noexcept
                 tile.mean[i] = tile.var[i] = 0
 
 
-cdef void blend(
+cdef void update_running(
     const Work* work, const Piece* whole, Worker* worker, Buffer running, const double* batch,
     bint unbiased,
 ) noexcept nogil:
-    cdef double momentum = work.job.call.momentum, count
     cdef double* blended = worker.spare.mean
-    cdef Py_ssize_t i
     running = from_index(running, whole.first)
     work.wide.convert(running, doubles(blended), whole.groups)
-    for i in range(whole.groups):
-        count = worker.tile.count[i]
-        if count > unbiased:
-            blended[i] = (1 - momentum) * blended[i] + momentum * batch[i] * (
-                count / (count - unbiased)
-            )
+    work.wide.blend(
+        blended, batch, worker.tile.count, whole.groups, work.job.call.momentum, unbiased
+    )
     work.wide.convert(doubles(blended), running, whole.groups)
 
 
@@ -119,9 +98,9 @@ cdef void publish(const Work* work, const Piece* whole, Worker* worker) noexcept
         memcpy(call.rstd + whole.first, tile.rstd, size)
     publish_counts(call, whole, tile)
     if call.running_mean.data:
-        blend(work, whole, worker, call.running_mean, tile.mean, False)
+        update_running(work, whole, worker, call.running_mean, tile.mean, False)
     if call.running_var.data:
-        blend(work, whole, worker, call.running_var, tile.var, call.unbiased)
+        update_running(work, whole, worker, call.running_var, tile.var, call.unbiased)
 
 
 cdef void apply_chunks(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
@@ -138,9 +117,7 @@ cdef void forward_tile(Progress* progress) noexcept nogil:
     work.kernels.invert(&work.job, tile, progress.whole.groups)
     publish(work, &progress.whole, progress.workers)
     if work.job.output.data:
-        progress.has_extremes = work.job.single and work.kernels.mark_extremes(
-            tile, progress.whole.groups
-        )
+        mark_extremes(progress)
         for_chunks(apply_chunks, progress)
 
 
@@ -156,7 +133,7 @@ cdef bint run_forward(Work* work, TileStep step) noexcept nogil:
     if not equip(work):
         return False
     run_tiles(work, step)
-    free(work.memory)
+    give_back(work.memory, work.memory_size)
     return True
 
 

@@ -4,12 +4,14 @@
 #ifdef _OPENMP
 #include <omp.h>
 #define OPENMP_VERSION _OPENMP
+#define end_idle_threads() omp_pause_resource_all(omp_pause_soft)
 #else
 #define OPENMP_VERSION 0
 #define omp_get_max_threads() 1
 #define omp_get_num_threads() 1
 #define omp_get_thread_num() 0
 #define omp_get_level() 0
+#define end_idle_threads() 0
 #endif
 
 /* Cython's own parallel block would drop a GIL that the caller holds, and then take it again. */

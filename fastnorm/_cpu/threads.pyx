@@ -1,6 +1,8 @@
 """How many threads a call gets, and the one parallel region. No other module uses OpenMP."""
 
 from libc.limits cimport INT_MAX
+from libc.stdint cimport int64_t, uint64_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 import os
 
@@ -15,11 +17,39 @@ cdef extern from "openmp.h" nogil:
     int omp_get_level()
     void run_on_team(void (*member)(void*) noexcept nogil, void* argument, int team)
     bint in_any_libgomp_region()
+    void end_idle_threads()
+
+cdef extern from "float_mode.h" nogil:
+    uint64_t float_mode()
+    void set_float_mode(uint64_t mode)
+
+cdef extern from * nogil:
+    """
+    typedef struct { int64_t debt, rests_until, own_share; } Account;
+    static __thread Account account;
+    """
+    # How a calling thread's regions have fared lately, in nanoseconds.
+    ctypedef struct Account:
+        int64_t debt  # what they have taken beyond one thread's time
+        int64_t rests_until
+        int64_t own_share  # the time of its work in the last one
+    Account account
 
 cdef extern from "<pthread.h>":
     ctypedef void (*ForkHandler)() noexcept nogil
     int pthread_atfork(ForkHandler prepare, ForkHandler parent, ForkHandler child)
 
+cdef enum:
+    # A region costs 2 us, in which one thread normalizes about 12,000 values.
+    VALUES_PER_THREAD = 12288
+    VALUES_PER_IDLER = 2048  # for each thread that wakes and has nothing to do
+
+    # A region ends when all its threads have run, and on busy cores one waits for a time slice of
+    # some milliseconds. An idle machine has such a wait now and then, so a few are forgiven.
+    PATIENCE = 10_000_000
+    PATIENCE_AFTER_REST = 500_000  # enough to wake a sleeping thread
+    REST_PER_WAIT = 64  # which keeps the cost of trying again at a few percent
+    LONGEST_REST = 500_000_000
 
 openmp_version = OPENMP_VERSION
 
@@ -30,6 +60,14 @@ if not os.environ.get("OMP_NUM_THREADS"):
 
 # A fork copies libgomp's record of its threads but not the threads, so it would wait for ever.
 cdef bint forked = process.is_forked()
+cdef bint started = False  # a region, ever
+cdef bint may_rest = True
+
+
+cdef void before_fork() noexcept nogil:
+    """Or another library's region in the child would wait for the threads that ours started."""
+    if started and not forked:
+        end_idle_threads()
 
 
 cdef void note_fork() noexcept nogil:
@@ -37,7 +75,7 @@ cdef void note_fork() noexcept nogil:
     forked = True
 
 
-pthread_atfork(NULL, NULL, note_fork)
+pthread_atfork(before_fork, NULL, note_fork)
 
 
 cdef inline int team_size() noexcept nogil:
@@ -52,32 +90,68 @@ cdef int available_threads() noexcept nogil:
     return 1 if threads > 1 and in_any_libgomp_region() else threads
 
 
-cdef struct Loop:
-    Task task
+cdef int threads_for(Py_ssize_t values, Py_ssize_t parts) noexcept nogil:
+    cdef Py_ssize_t useful = min(values // VALUES_PER_THREAD, parts)
+    if useful < 2:
+        return 1
+    cdef int team = available_threads()
+    # The whole team wakes even if some of it stays idle: libgomp ends the threads that a smaller
+    # team leaves out, and the next large one, perhaps PyTorch's, has to create them again.
+    return 1 if (team - useful) * VALUES_PER_IDLER > values // 2 else min(useful, team)
+
+
+cdef struct Region:
+    Body body
     void* context
     Py_ssize_t count
     int shares
+    uint64_t mode  # the caller's, or flushing subnormals would make threads differ
 
 
-cdef void parallel_for(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil:
-    cdef Loop loop = Loop(task, context, count, threads)
-    if threads <= 1:
-        task(context, 0, count, 0)
+cdef inline int64_t now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec * <int64_t>1_000_000_000 + time.tv_nsec
+
+
+cdef void parallel_for(Body body, void* context, Py_ssize_t count, int threads) noexcept nogil:
+    global started
+    cdef Region region = Region(body, context, count, threads, float_mode())
+    cdef int64_t began = now() if threads > 1 else 0
+    if threads <= 1 or (began < account.rests_until and may_rest):
+        body(context, 0, count, 0)
         return
-    # The whole team starts even if some of it stays idle: libgomp ends the threads that a
-    # smaller team leaves out, and the next large one has to create them again.
-    run_on_team(run_shares, &loop, team_size())
+    if not started:
+        started = True
+    run_on_team(run_shares, &region, team_size())
+    keep_account(began, threads)
+
+
+cdef void keep_account(int64_t began, int shares) noexcept nogil:
+    """Rest from threads for a while, once they have cost much more than they saved."""
+    cdef int64_t ended = now(), lost = ended - began - account.own_share * shares
+    account.debt = max(account.debt + lost, 0)
+    if account.debt > PATIENCE:
+        account.rests_until = ended + min(lost * REST_PER_WAIT, LONGEST_REST)
+        account.debt = PATIENCE - PATIENCE_AFTER_REST
 
 
 cdef void run_shares(void* argument) noexcept nogil:
     """Run this thread's share, or several if the runtime gave fewer threads than asked."""
-    cdef Loop loop = (<Loop*>argument)[0]
-    cdef Py_ssize_t size = loop.count // loop.shares, longer = loop.count % loop.shares, start
+    cdef Region region = (<Region*>argument)[0]
+    cdef Py_ssize_t size = region.count // region.shares, longer = region.count % region.shares
+    cdef Py_ssize_t start
     cdef int share = omp_get_thread_num()
-    while share < loop.shares:
+    cdef int64_t began = now() if share == 0 else 0
+    cdef uint64_t own_mode = float_mode()
+    set_float_mode(region.mode)
+    while share < region.shares:
         start = share * size + min(share, longer)
-        loop.task(loop.context, start, start + size + (share < longer), share)
+        region.body(region.context, start, start + size + (share < longer), share)
+        if share == 0:
+            account.own_share = now() - began
         share += omp_get_num_threads()
+    set_float_mode(own_mode)
 
 
 def get_count():
@@ -87,6 +161,16 @@ def get_count():
 def set_count(int threads):
     global requested
     requested = threads
+
+
+def allow_rests(bint allowed):
+    """For tests that must know how many threads run."""
+    global may_rest
+    may_rest = allowed
+
+
+def is_resting():
+    return now() < account.rests_until
 
 
 def in_forked_child():

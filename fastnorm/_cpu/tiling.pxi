@@ -1,17 +1,21 @@
 # Chooses the kernel family and cuts a call into tiles and chunks, from its shape alone.
+# Needs nothing from its includer.
 
 from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Loops
 from fastnorm._cpu.job cimport TILE_LIMIT, Piece, Tiling, pass_groups
 
 # In values.
 cdef enum:
-    SMALL_TILE = 4096   # of whole groups: a small input still has some for each thread
-    LARGE_TILE = 16384  # hides the latency of a tile's statistics
-    CHUNK = 32768       # stays in L2, and is worth a thread
+    SMALL_TILE = 16384  # a tile's own steps take 0.2 us, which is 8% of this one's time
+    CHUNK = 32768  # stays in L2, and is worth a thread
 
 
 cdef inline Py_ssize_t divide_up(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
     return (a + b - 1) // b if a > b else a > 0
+
+
+cdef inline Py_ssize_t round_up(Py_ssize_t size, Py_ssize_t power_of_two) noexcept nogil:
+    return (size + power_of_two - 1) & -power_of_two
 
 
 cdef inline Py_ssize_t even_share(
@@ -24,6 +28,11 @@ cdef inline Py_ssize_t even_share(
         multiple //= 2
     limit -= limit % multiple
     return divide_up(divide_up(size, divide_up(size, limit)), multiple) * multiple
+
+
+cdef inline Py_ssize_t even_count(Py_ssize_t size, Py_ssize_t limit) noexcept nogil:
+    """The fewest parts within the limit; one, or a number that two threads share evenly."""
+    return min(divide_up(size, 2 * limit) * 2, size) if size > limit else size > 0
 
 
 cdef void prefer_groups(Loops* loops) noexcept nogil:
@@ -65,6 +74,13 @@ cdef bint suits_columns(const Loops* loops, Py_ssize_t width) noexcept nogil:
     )
 
 
+cdef void share_span(Tiling* tiling, Py_ssize_t limit) noexcept nogil:
+    """Tiles that differ by one group at most."""
+    tiling.tiles_per_span = even_count(tiling.span, min(limit, TILE_LIMIT))
+    tiling.tile_groups = max(divide_up(tiling.span, tiling.tiles_per_span), 1)
+    tiling.full_tiles = tiling.span - tiling.tiles_per_span * (tiling.tile_groups - 1)
+
+
 cdef void cut(Tiling* tiling, const Loops* loops, Py_ssize_t least_groups) noexcept nogil:
     """least_groups may widen tiles of one row; that changes no group's own sums."""
     cdef Py_ssize_t rows = max(loops.size[<int>ROW], 1), groups = loops.size[<int>GROUP]
@@ -76,22 +92,21 @@ cdef void cut(Tiling* tiling, const Loops* loops, Py_ssize_t least_groups) noexc
 
     if tiling.columns:
         tiling.tile_groups = even_share(groups, TILE_LIMIT // width, 32 if width % 32 else 1)
-        # Tall chunks spread the cost of setting up and collecting each column.
-        limit = max(CHUNK // (tiling.tile_groups * width), min(max(rows // 8, 64), 512))
-        tiling.chunk_rows = even_share(rows, limit, 32)
+        tiling.full_tiles = tiling.tiles_per_span = divide_up(groups, tiling.tile_groups)
+        # Tall chunks spread the cost of sampling, setting up and collecting each column.
+        limit = max(CHUNK // (tiling.tile_groups * width), min(max(rows // 4, 128), 512))
+        limit = divide_up(rows, even_count(rows, limit))
+        tiling.chunk_rows = round_up(limit, 32 if groups * width % 16 else 8)
     elif rows > 1:
-        limit = max(CHUNK // (rows * width), divide_up(TILE_LIMIT, width))
-        tiling.tile_groups = even_share(groups, min(limit, TILE_LIMIT), 1)
+        share_span(tiling, max(CHUNK // (rows * width), divide_up(TILE_LIMIT, width)))
         tiling.chunk_rows = even_share(rows, max(CHUNK // (tiling.tile_groups * width), 1), 1)
     else:
         tiling.span = spans * groups
         spans = 1
-        limit = min(max(tiling.span * width // 16, SMALL_TILE), LARGE_TILE)
-        limit = max(limit // width, least_groups)
-        tiling.tile_groups = even_share(tiling.span, min(limit, TILE_LIMIT), 8)
+        limit = min(max(tiling.span * width // 4, SMALL_TILE), CHUNK)
+        share_span(tiling, max(limit // width, least_groups) if tiling.span > 1 else 1)
         tiling.chunk_rows = 1
 
-    tiling.tiles_per_span = divide_up(tiling.span, tiling.tile_groups)
     tiling.tiles = spans * tiling.tiles_per_span
     tiling.chunks_per_row = divide_up(width, tiling.chunk_width)
     tiling.chunks = tiling.chunks_per_row * divide_up(rows, tiling.chunk_rows)
@@ -101,13 +116,15 @@ cdef inline Piece whole_tile(
     const Tiling* tiling, const Loops* loops, Py_ssize_t tile
 ) noexcept nogil:
     cdef Py_ssize_t span = tile // tiling.tiles_per_span if tile >= tiling.tiles_per_span else 0
-    cdef Py_ssize_t first = (tile - span * tiling.tiles_per_span) * tiling.tile_groups
+    tile -= span * tiling.tiles_per_span
+    cdef Py_ssize_t first = tile * tiling.tile_groups - max(tile - tiling.full_tiles, 0)
     cdef Piece piece = Piece(
         first=0, groups=span * tiling.span + first, sample=0, group=0, slot=0, first_row=0,
-        rows=loops.size[<int>ROW], start=0, stop=tiling.width, ahead=0,
+        rows=loops.size[<int>ROW], row_step=1, start=0, stop=tiling.width, ahead=0,
     )
     pass_groups(&piece, loops)
-    piece.slot, piece.groups = 0, min(tiling.tile_groups, tiling.span - first)
+    piece.slot = 0
+    piece.groups = min(tiling.tile_groups - (tile >= tiling.full_tiles), tiling.span - first)
     return piece
 
 

@@ -1,6 +1,7 @@
 """Freed NumPy outputs are kept for reuse, up to a limit, and stay ordinary arrays."""
 
 import pickle
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import fastnorm
 from fastnorm._arrays.outputs import held_bytes
 from tests.support.bounds import assert_same_bits
 from tests.support.calls import values
+from tests.support.interpreters import CHECKOUT
 
 X = values(0, (64, 1024))
 
@@ -80,6 +82,48 @@ def test_ever_new_sizes_do_not_pile_up():
     for rows in range(16, 64):
         fastnorm.layer_norm(X[:rows])
     assert 0 < held_bytes() <= 8 * X.nbytes
+
+
+MEMORY = """
+    import resource
+    from pathlib import Path
+    import numpy as np
+    import fastnorm
+
+    MIB = 2**20
+    fastnorm.set_num_threads(1)
+
+    def used(kind):
+        return int(Path("/proc/self/status").read_text().split(kind + ":")[1].split()[0]) * 1024
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@on_linux
+def test_a_limit_of_zero_gives_the_memory_back_to_the_system():
+    code = """
+        x = np.ones((16 * 256, 1024), np.float32)
+        before = used("VmRSS")
+        pinned = []
+        for rows in np.random.default_rng(0).integers(4 * 256, 16 * 256, 100):
+            fastnorm.layer_norm(x[:rows])
+            pinned.append(bytes(50_000))
+        fastnorm.set_output_cache_limit(0)
+        assert used("VmRSS") - before < 16 * MIB
+    """
+    CHECKOUT.run(MEMORY, code)
+
+
+@on_linux
+def test_kept_outputs_make_room_when_memory_runs_out():
+    code = """
+        x = np.ones((42 * 256, 1024), np.float32)
+        fastnorm.layer_norm(x[:1])
+        resource.setrlimit(resource.RLIMIT_AS, (used("VmSize") + 100 * MIB,) * 2)
+        for size in 40, 41, 42:
+            fastnorm.layer_norm(x[: size * 256])
+    """
+    CHECKOUT.run(MEMORY, code)
 
 
 def test_other_arrays_never_enter_the_cache():

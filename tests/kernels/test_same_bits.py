@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fastnorm
+from fastnorm._cpu import threads
 from tests.support import inputs
 from tests.support.bounds import assert_same_bits
 from tests.support.inputs import F16, F32, F64, FLOATS, cast, noise, padding, random_mask
@@ -33,7 +34,9 @@ def uneven(variant, layout, dtype, sizes):
 
 @pytest.fixture
 def restored_threads():
+    threads.allow_rests(False)
     yield
+    threads.allow_rests(True)
     fastnorm.set_num_threads(None)
 
 
@@ -51,8 +54,8 @@ def test_any_number_of_threads(variant, layout, dtype, sizes, device):
     problem = uneven(variant, layout, dtype, sizes)
     fastnorm.set_num_threads(1)
     serial = problem.run(device)
-    for threads in (2, 3, 7):
-        fastnorm.set_num_threads(threads)
+    for count in (2, 3, 7):
+        fastnorm.set_num_threads(count)
         problem.run(device).assert_same_bits(serial)
 
 

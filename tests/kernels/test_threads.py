@@ -9,6 +9,7 @@ import pytest
 import fastnorm
 from fastnorm._cpu import process, threads
 from tests.support.interpreters import CHECKOUT, each_installation, needs_threads
+from tests.support.problems import each
 
 PRELUDE = """
     import os
@@ -22,6 +23,8 @@ PRELUDE = """
 
     def threads_started():
         "By one call. A runtime keeps its threads, so a second call starts only what it lacks."
+        from fastnorm._cpu import threads
+        threads.allow_rests(False)
         before = set(os.listdir("/proc/self/task"))
         normalize()
         return len(set(os.listdir("/proc/self/task")) - before)
@@ -93,6 +96,63 @@ def test_each_way_to_choose_the_count(python):
 @needs_threads
 def test_small_input_stays_on_one_thread():
     CHECKOUT.run(PRELUDE, "x = x[:1]; assert threads_started() == 0", OMP_NUM_THREADS=3)
+
+
+@needs_threads
+def test_work_for_a_few_does_not_wake_a_large_team():
+    code = """
+        import fastnorm
+
+        fastnorm.set_num_threads(64)
+        x = x[:4]
+        assert threads_started() == 0
+        fastnorm.set_num_threads(2)
+        assert threads_started() == 1
+    """
+    CHECKOUT.run(PRELUDE, code)
+
+
+@needs_threads
+def test_threads_rest_while_they_have_no_cores_of_their_own():
+    """Two threads that spin on one core wait for each other as they would among busy programs."""
+    code = """
+        import fastnorm
+        from fastnorm._cpu import threads
+
+        expected = normalize()
+        core = min(os.sched_getaffinity(0))
+        for task in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(task), [core])
+        while not threads.is_resting():
+            normalize()
+        fastnorm.set_num_threads(3)
+        before = len(os.listdir("/proc/self/task"))
+        assert np.array_equal(normalize(), expected)
+        assert len(os.listdir("/proc/self/task")) == before or not threads.is_resting()
+        while len(os.listdir("/proc/self/task")) == before:  # The rest ends.
+            normalize()
+    """
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("libgomp hardly spins on a single core")
+    CHECKOUT.run(PRELUDE, code, OMP_NUM_THREADS=2, OMP_WAIT_POLICY="active")
+
+
+@needs_threads
+@each("flush_first", [True, False])
+def test_every_thread_treats_subnormals_as_the_caller_does(flush_first):
+    pytest.importorskip("torch")
+    code = f"""
+        import torch
+        import fastnorm
+
+        tiny = np.resize(np.float32([1e-39, -1e-39]), x.shape)
+        torch.set_flush_denormal({flush_first})
+        assert threads_started() == 1
+        torch.set_flush_denormal({not flush_first})
+        y = fastnorm.layer_norm(tiny, eps=0)
+        assert (y == y[0]).all() and y.any() == {flush_first}
+    """
+    CHECKOUT.run(PRELUDE, code, OMP_NUM_THREADS=2)
 
 
 @needs_threads
@@ -169,6 +229,26 @@ def test_a_child_may_be_the_first_to_import_fastnorm(python):
             assert np.array_equal(pool.apply(normalize), normalize())
     """
     python.run(PRELUDE, USE_TORCH, code, OMP_NUM_THREADS=3)
+
+
+@needs_threads
+@each_installation
+def test_a_child_may_use_torch_after_the_parent_used_only_fastnorm(python):
+    pytest.importorskip("torch")
+    code = """
+        import signal
+        import torch
+
+        torch.set_num_threads(3)
+        assert threads_started() == 2
+        if not (child := os.fork()):
+            signal.alarm(60)
+            torch.from_numpy(x).exp()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        assert threads_started() == 2
+    """
+    python.run(PRELUDE, code, OMP_NUM_THREADS=3)
 
 
 @needs_threads

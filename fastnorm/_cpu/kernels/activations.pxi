@@ -1,5 +1,5 @@
 # Each activation is z * gate(z). The gates are accurate in absolute terms, which is what the
-# bounds need, and exactly 0 or 1 far from zero.
+# bounds need, and exactly 0 or 1 far from zero. Needs nothing from its includer.
 
 from fastnorm._call cimport GELU, LEAKY_RELU, RELU, SILU, Activation
 from fastnorm._cpu.kernels.simd cimport (

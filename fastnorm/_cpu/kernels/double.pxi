@@ -1,8 +1,9 @@
-"""The kernels in float64 arithmetic, for float64 and for the extreme groups of other types."""
+"""The kernels in float64 arithmetic, for float64 and for the extreme groups of other types.
 
-from fastnorm._cpu.job cimport (
-    ALL_REAL, CENTRED_SUMS, GAPPED, Format, Job, Pass, Piece, Sink, Tile,
-)
+This file is a whole module, built once for each instruction set.
+"""
+
+from fastnorm._cpu.job cimport ALL_REAL, GAPPED
 
 include "tags.pxi"
 
@@ -12,15 +13,17 @@ ctypedef fused format_t:
     Mixed
 
 include "table.pxi"
+include "merging.pxi"
+
+kernels.add_arrays = add_arrays
+kernels.merge_moments = merge_moments
+kernels.blend = blend
 
 
-cdef void run(
-    Pass step, const Job* job, const Piece* piece, const Tile* tile, const Sink* sink
-) noexcept nogil:
-    cdef Format form = job.source_format if step == CENTRED_SUMS else job.format
-    if form == ALL_REAL and not job.single:
-        run_as(<Real*>NULL, step, job, piece, tile, sink)
-    elif form == GAPPED and not job.single:
-        walk(<Gapped*>NULL, <CentredSums*>NULL, job, piece, tile, sink)
+cdef void run_kernel(const Walk* walk, const Stretches* stretches) noexcept nogil:
+    if walk.form == ALL_REAL:
+        run_format(<Real*>NULL, walk, stretches)
+    elif walk.form == GAPPED:
+        run_format(<Gapped*>NULL, walk, stretches)
     else:
-        run_as(<Mixed*>NULL, step, job, piece, tile, sink)
+        run_format(<Mixed*>NULL, walk, stretches)

@@ -43,6 +43,11 @@ typedef int32_t real_bits;
 #endif
 
 enum { LANES = VECTOR_BYTES / sizeof(real), DOUBLE_PRECISION = sizeof(real) == 8 };
+#if VECTOR_BYTES == 64 || defined(NEON)
+enum { REGISTERS = 32 };
+#else
+enum { REGISTERS = 16 };
+#endif
 VECTOR_OF(real, vec, LANES);
 VECTOR_OF(real_bits, vec_bits, LANES);
 
@@ -127,20 +132,33 @@ PRIMITIVE vec16 fold_to_16_bytes(vec v) {
 #endif
 }
 
+/* Within each 16 bytes, half as many sums of a's lanes and of b's, in turns. */
+PRIMITIVE vec interleave_sums(vec a, vec b) {
+#ifdef NEON
+    return NEON(vzip1q)(a, b) + NEON(vzip2q)(a, b);
+#else
+    return X86(unpacklo)(a, b) + X86(unpackhi)(a, b);
+#endif
+}
+
+PRIMITIVE real lane_sum(vec v) {
+    vec16 sums = fold_to_16_bytes(v);
+#ifndef FASTNORM_DOUBLE
+    sums += SHUFFLE(sums, sums, 2, 3, 2, 3);
+#endif
+    return sums[0] + sums[1];
+}
+
 /* Adds the sum of a's lanes to totals[0], and of b's to totals[1]. */
 PRIMITIVE void add_lane_sums(double *totals, vec a, vec b) {
     VECTOR_OF(double, pair, 2);
-    vec16 p = fold_to_16_bytes(a), q = fold_to_16_bytes(b);
-#ifdef FASTNORM_DOUBLE
-    pair sums = SHUFFLE(p, q, 0, 2) + SHUFFLE(p, q, 1, 3);
+    vec16 both = fold_to_16_bytes(interleave_sums(a, b));
+#if defined(FASTNORM_DOUBLE)
+    pair sums = both;
+#elif defined(NEON)
+    pair sums = vcvt_f64_f32(vget_low_f32(both) + vget_high_f32(both));
 #else
-    vec16 both = SHUFFLE(p, q, 0, 4, 1, 5) + SHUFFLE(p, q, 2, 6, 3, 7);
-    both += SHUFFLE(both, both, 2, 3, 2, 3);
-#ifdef NEON
-    pair sums = vcvt_f64_f32(vget_low_f32(both));
-#else
-    pair sums = _mm_cvtps_pd(both);
-#endif
+    pair sums = _mm_cvtps_pd(both + SHUFFLE(both, both, 2, 3, 2, 3));
 #endif
     pair before;
     memcpy(&before, totals, sizeof before);

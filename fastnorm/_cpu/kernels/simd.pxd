@@ -9,6 +9,7 @@ cdef extern from "simd_convert.h" nogil:
     ctypedef double vec
     ctypedef int flags
     enum: LANES
+    enum: REGISTERS
     enum: DOUBLE_PRECISION
 
     vec splat(real value)
@@ -17,6 +18,7 @@ cdef extern from "simd_convert.h" nogil:
     vec at_most(vec v, vec high)
     vec magnitude(vec v)
     vec low_bits_as_exponent(vec v)
+    real lane_sum(vec v)
     void add_lane_sums(double* totals, vec a, vec b)
 
     flags first_lanes(int n)

@@ -11,16 +11,18 @@ PRIMITIVE uints blend(ints where, uints yes, uints no) {
     return ((uints)where & yes) | (~(uints)where & no);
 }
 
-/* Adds what makes the upper 16 bits the nearest bfloat16. A NaN must not carry into its sign. */
+/* Adds what makes the upper 16 bits the nearest bfloat16: half a place, unless the lower 16 are
+ * at most a tie above an even number. One ordered comparison finds that, and spares a NaN too. */
 PRIMITIVE uints round_upper_half(floats f) {
     uints bits = (uints)f;
+    floats even = (floats)(bits & ~0x17fffu);
 #if VECTOR_BYTES == 64
-    __mmask16 odd = _mm512_test_epi32_mask((raw)bits, _mm512_set1_epi32(0x10000));
-    raw bias = _mm512_mask_blend_epi32(odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
-    __mmask16 number = _mm512_cmp_ps_mask(f, f, _CMP_ORD_Q);
-    return (uints)_mm512_mask_add_epi32((raw)bits, number, (raw)bits, bias);
+    __mmask16 adds = _mm512_cmp_ps_mask(even, f, _CMP_NEQ_OQ);
+    return (uints)_mm512_mask_add_epi32((raw)bits, adds, (raw)bits, _mm512_set1_epi32(0x8000));
+#elif VECTOR_BYTES == 32
+    return bits + ((uints)_mm256_cmp_ps(even, f, _CMP_NEQ_OQ) & 0x8000);
 #else
-    return bits + ((0x7fff + (bits >> 16 & 1)) & (uints)(f == f));
+    return bits + ((uints)((even != f) & (f == f)) & 0x8000);
 #endif
 }
 
@@ -98,27 +100,6 @@ PRIMITIVE raw narrow_int8(floats f) {
 
 #endif
 
-#if VECTOR_BYTES == 64 && !defined(FASTNORM_DOUBLE)
-
-/* One instruction that replaces five does not merit a build of its own. It flushes subnormals. */
-static int rounds_to_bfloat16;
-__attribute__((constructor)) static void ask_processor(void) {
-    __builtin_cpu_init();
-    rounds_to_bfloat16 = __builtin_cpu_supports("avx512bf16");
-}
-PRIMITIVE raw narrow_bfloat16(floats f) {
-    __m256i narrow;
-    if (!rounds_to_bfloat16) return upper_halves(round_upper_half(f));
-    __asm__ volatile("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(f));
-    return _mm512_castsi256_si512(narrow);
-}
-
-#else
-
-PRIMITIVE raw narrow_bfloat16(floats f) { return upper_halves(round_upper_half(f)); }
-
-#endif
-
 #ifdef FASTNORM_DOUBLE
 
 #if VECTOR_BYTES == 64
@@ -159,6 +140,18 @@ PRIMITIVE vec load_float16(const void *p, int n) {
     return from_floats(widen_float16(read_items(p, n, 2)));
 }
 PRIMITIVE vec load_bfloat16(const void *p, int n) {
+#if VECTOR_BYTES == 64
+    uints upper = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    raw wide = _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (raw)(upper << 16), read_items(p, n, 2));
+    return from_floats((floats)wide);
+#elif VECTOR_BYTES == 32
+    /* A load fills both halves of the register for nothing, and then one shuffle is enough. */
+    uints upper = (uints){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    if (n == 8) {
+        raw halves = _mm256_broadcastsi128_si256(_mm_loadu_si128(p));
+        return from_floats((floats)_mm256_shuffle_epi8(halves, (raw)upper));
+    }
+#endif
     return from_floats((floats)((uints)widen_uint16(read_items(p, n, 2)) << 16));
 }
 PRIMITIVE vec load_uint16(const void *p, int n) { return from_ints(widen_uint16(read_items(p, n, 2))); }
@@ -199,7 +192,7 @@ PRIMITIVE void store_float16(void *p, vec v, int n, int stream) {
     write_items(p, narrow_float16(on_the_way_to_half(v)), n, 2, stream);
 }
 PRIMITIVE void store_bfloat16(void *p, vec v, int n, int stream) {
-    write_items(p, narrow_bfloat16(on_the_way_to_half(v)), n, 2, stream);
+    write_items(p, upper_halves(round_upper_half(on_the_way_to_half(v))), n, 2, stream);
 }
 /* Saturates. narrow_int8 gives -128 for anything lower, and for NaN. */
 PRIMITIVE void store_int8(void *p, vec v, int n) {

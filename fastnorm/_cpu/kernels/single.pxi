@@ -1,8 +1,11 @@
-"""The kernels in float32 arithmetic, for float32 and everything narrower."""
+"""The kernels in float32 arithmetic, for float32 and everything narrower.
+
+This file is a whole module, built once for each instruction set.
+"""
 
 from fastnorm._cpu.job cimport (
-    ACTIVATED, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL, APPLY, CENTRED_SUMS, GAPPED, INTEGER, MASKED,
-    QUANTIZED, Format, Job, Pass, Piece, Sink, Tile,
+    ACTIVATED_BFLOAT16, ACTIVATED_FLOAT16, ACTIVATED_REAL, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL,
+    BYTES, GAPPED, MASKED, QUANTIZED, SHORTS,
 )
 
 include "tags.pxi"
@@ -11,37 +14,41 @@ ctypedef fused format_t:
     Float16
     BFloat16
     Real
+    ActivatedFloat16
+    ActivatedBFloat16
+    ActivatedReal
     Masked
-    Activated
     Gapped
-    Integer
+    Bytes
+    Shorts
     Quantized
     Mixed
 
 include "table.pxi"
 
 
-cdef void run(
-    Pass step, const Job* job, const Piece* piece, const Tile* tile, const Sink* sink
-) noexcept nogil:
-    cdef Format form = job.source_format if step == CENTRED_SUMS else job.format
-    if form == ALL_REAL:
-        run_as(<Real*>NULL, step, job, piece, tile, sink)
-    elif form == ALL_FLOAT16:
-        run_as(<Float16*>NULL, step, job, piece, tile, sink)
-    elif form == ALL_BFLOAT16:
-        run_as(<BFloat16*>NULL, step, job, piece, tile, sink)
-    elif form == MASKED:
-        run_as(<Masked*>NULL, step, job, piece, tile, sink)
-    elif form == ACTIVATED:
-        run_as(<Activated*>NULL, step, job, piece, tile, sink)
-    elif form == GAPPED:
-        walk(<Gapped*>NULL, <CentredSums*>NULL, job, piece, tile, sink)
-    elif form == INTEGER and step == CENTRED_SUMS:
-        walk(<Integer*>NULL, <CentredSums*>NULL, job, piece, tile, sink)
-    elif form == INTEGER and step == APPLY:
-        walk(<Integer*>NULL, <Apply*>NULL, job, piece, tile, sink)
-    elif form == QUANTIZED:
-        walk(<Quantized*>NULL, <Apply*>NULL, job, piece, tile, sink)
+cdef void run_kernel(const Walk* walk, const Stretches* stretches) noexcept nogil:
+    if walk.form == ALL_REAL:
+        run_format(<Real*>NULL, walk, stretches)
+    elif walk.form == ALL_FLOAT16:
+        run_format(<Float16*>NULL, walk, stretches)
+    elif walk.form == ALL_BFLOAT16:
+        run_format(<BFloat16*>NULL, walk, stretches)
+    elif walk.form == ACTIVATED_REAL:
+        run_format(<ActivatedReal*>NULL, walk, stretches)
+    elif walk.form == ACTIVATED_FLOAT16:
+        run_format(<ActivatedFloat16*>NULL, walk, stretches)
+    elif walk.form == ACTIVATED_BFLOAT16:
+        run_format(<ActivatedBFloat16*>NULL, walk, stretches)
+    elif walk.form == MASKED:
+        run_format(<Masked*>NULL, walk, stretches)
+    elif walk.form == GAPPED:
+        run_format(<Gapped*>NULL, walk, stretches)
+    elif walk.form == BYTES:
+        run_format(<Bytes*>NULL, walk, stretches)
+    elif walk.form == SHORTS:
+        run_format(<Shorts*>NULL, walk, stretches)
+    elif walk.form == QUANTIZED:
+        run_format(<Quantized*>NULL, walk, stretches)
     else:
-        run_as(<Mixed*>NULL, step, job, piece, tile, sink)
+        run_format(<Mixed*>NULL, walk, stretches)

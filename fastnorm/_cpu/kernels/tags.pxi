@@ -1,5 +1,5 @@
 # Tags that pick a kernel's specialization: job.pxd's formats, then its passes.
-# Only their types matter, so they travel as NULL pointers.
+# Only their types matter, so they travel as NULL pointers. Needs nothing from its includer.
 
 cdef struct Float16:
     char unused
@@ -13,11 +13,19 @@ cdef struct Real:
     char unused
 
 
-cdef struct Masked:
+cdef struct ActivatedFloat16:
     char unused
 
 
-cdef struct Activated:
+cdef struct ActivatedBFloat16:
+    char unused
+
+
+cdef struct ActivatedReal:
+    char unused
+
+
+cdef struct Masked:
     char unused
 
 
@@ -25,7 +33,11 @@ cdef struct Gapped:
     char unused
 
 
-cdef struct Integer:
+cdef struct Bytes:
+    char unused
+
+
+cdef struct Shorts:
     char unused
 
 

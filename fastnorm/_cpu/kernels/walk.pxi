@@ -1,0 +1,164 @@
+# How the two families describe memory to the kernels. A family knows the geometry and no format;
+# a kernel knows one format and one pass, and of the geometry only what a Stretches says.
+#
+# Needs storage.pxi and scratch.pxi. `run_kernel` is the includer's: it picks the kernel for a walk.
+
+from libc.stdint cimport uint8_t, uintptr_t
+
+from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Buffer, Call, Loops, item_size
+from fastnorm._cpu.job cimport (
+    APPLY, CENTRED_SUMS, GRADIENT, LINE, MIXED, PADDED, PIVOTS, Format, Job, Pair, Pass, Piece,
+    Sink,
+)
+from fastnorm._cpu.kernels.simd cimport DOUBLE_PRECISION, real, splat
+
+cdef enum:
+    MOST_PICKS = 16
+    CUT_BYTES = 1024  # in a shorter stretch, ragged ends cost more than whole lines save
+
+
+# What differs between the lanes of a vector. Each of these is a bit.
+cdef enum Lanes:
+    ALIKE, OWN_WEIGHTS, OWN_STATISTICS, OWN_BOTH
+
+
+cdef struct Place:
+    Py_ssize_t at, weight_at, mask_at
+    Py_ssize_t slot  # the group's, in the tile and in the scratch
+
+
+# Runs of neighbouring values, equally long and equally spaced.
+cdef struct Stretches:
+    Place first, step
+    Py_ssize_t count, length
+    Py_ssize_t column  # where each starts in what is held for each lane
+    bint stream
+
+
+# A weight or bias. One that is absent or in the scratch stays put, so that no loop tests for it.
+cdef struct Parameter:
+    Buffer array
+    Py_ssize_t moves  # all ones or 0, to combine with a place's weight_at
+
+
+# One pass over one piece.
+cdef struct Walk:
+    const Job* job
+    Pass step
+    Format form
+    Lanes lanes
+    Parameter weight, bias
+    const uint8_t* mask
+    bint mask_per_lane
+    Py_ssize_t ahead  # the piece's
+    Scratch* scratch
+    Pair* group_sums
+    double* counts
+    Pair* weight_sums
+    unsigned picks  # the vectors that PIVOTS reads of each group
+    Py_ssize_t pick_at[MOST_PICKS]
+
+
+cdef real ONES[PADDED]
+cdef real ZEROS[PADDED]
+fill(ONES, splat(1), PADDED)
+
+
+cdef inline Parameter parameter_or(Buffer given, real* absent) noexcept nogil:
+    return Parameter(given, -1) if given.data else Parameter(reals(absent), 0)
+
+
+cdef inline void start_walk(
+    Walk* walk, Pass step, const Job* job, const Piece* piece, const Sink* sink
+) noexcept nogil:
+    cdef const Call* call = &job.call
+    walk.job, walk.step = job, step
+    walk.form = job.source_format if step == CENTRED_SUMS or step == PIVOTS else job.format
+    if DOUBLE_PRECISION and job.single:
+        walk.form = MIXED
+    walk.weight = parameter_or(call.weight, ONES)
+    walk.bias = parameter_or(call.bias, ZEROS)
+    walk.mask = call.mask
+    walk.scratch = <Scratch*>sink.scratch
+    walk.group_sums, walk.counts, walk.weight_sums = sink.groups, sink.count, sink.weights
+    walk.ahead = piece.ahead
+
+
+cdef inline Py_ssize_t index(
+    const Py_ssize_t* strides, Py_ssize_t sample, Py_ssize_t row, Py_ssize_t group
+) noexcept nogil:
+    return sample * strides[<int>SAMPLE] + row * strides[<int>ROW] + group * strides[<int>GROUP]
+
+
+cdef inline Place place_of(const Job* job, const Piece* piece, Py_ssize_t row) noexcept nogil:
+    """Where a row of the piece's first group starts."""
+    cdef const Loops* loops = &job.call.loops
+    return Place(
+        ((piece.sample * loops.size[<int>ROW] + row) * loops.size[<int>GROUP] + piece.group)
+        * job.tiling.width,
+        index(loops.weight_stride, piece.sample, row, piece.group),
+        index(loops.mask_stride, piece.sample, row, piece.group),
+        piece.slot,
+    )
+
+
+cdef inline Place step_along(const Job* job, int level) noexcept nogil:
+    """From one row, group or channel to the next."""
+    cdef const Loops* loops = &job.call.loops
+    cdef Py_ssize_t values = loops.size[<int>RUN] if level == CHANNEL else job.tiling.width
+    if level == ROW:
+        values *= loops.size[<int>GROUP]
+    return Place(values, loops.weight_stride[level], loops.mask_stride[level], level == GROUP)
+
+
+cdef inline void advance(Place* place, const Place* step, Py_ssize_t times) noexcept nogil:
+    place.at += step.at * times
+    place.weight_at += step.weight_at * times
+    place.mask_at += step.mask_at * times
+    place.slot += step.slot * times
+
+
+cdef inline void trim(
+    const Walk* walk, Stretches* stretches, Py_ssize_t skipped, Py_ssize_t length
+) noexcept nogil:
+    stretches.first.at += skipped
+    stretches.first.mask_at += skipped if walk.mask_per_lane else 0
+    stretches.column += skipped
+    stretches.length = length
+
+
+cdef inline void hand_over(const Walk* walk, Stretches* stretches) noexcept nogil:
+    stretches.stream = False
+    if walk.job.stream and (walk.step == APPLY or walk.step == GRADIENT):
+        stream_whole_lines(walk, stretches)
+    else:
+        run_kernel(walk, stretches)
+
+
+cdef void stream_whole_lines(const Walk* walk, Stretches* stretches) noexcept nogil:
+    """Only whole lines may bypass the cache, so long stretches are cut where lines begin."""
+    cdef uintptr_t output = <uintptr_t>walk.job.output.data
+    cdef Py_ssize_t size = item_size(walk.job.output.dtype), length = stretches.length, head, body
+    stretches.stream = (
+        output + stretches.first.at * size | stretches.step.at * size | length * size
+    ) % LINE == 0
+    # A cut depends on the output's address, so it must not reorder a sum.
+    cdef bint may_cut = walk.lanes & OWN_WEIGHTS or walk.weight_sums == NULL
+    if stretches.stream or not may_cut or length * size < CUT_BYTES:
+        run_kernel(walk, stretches)
+        return
+    cdef Stretches part
+    cdef Py_ssize_t i, j
+    cdef Py_ssize_t[3] lengths
+    for i in range(stretches.count):
+        part = stretches[0]
+        advance(&part.first, &part.step, i)
+        part.count, part.length = 1, 0
+        head = (-(output + part.first.at * size) & (LINE - 1)) // size
+        body = ((length - head) * size & -LINE) // size
+        lengths[:] = [head, body, length - head - body]
+        for j in range(3):
+            trim(walk, &part, part.length, lengths[j])
+            part.stream = j == 1
+            if part.length:
+                run_kernel(walk, &part)

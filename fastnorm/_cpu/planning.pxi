@@ -1,0 +1,172 @@
+# Readies a call's work: its formats, prefetches, threads and memory.
+#
+# Needs tiling.pxi, memory.pxi, work.pxi, extremes.pxi, `single_kernels` and `double_kernels`.
+
+from libc.stdint cimport uintptr_t
+
+from fastnorm._call cimport (
+    FLOAT16, FLOAT32, FLOAT64, GROUP, IDENTITY, ROW, SAMPLE, UINT8, Buffer, Call, DType, item_size,
+)
+from fastnorm._cpu.job cimport (
+    ACTIVATED_BFLOAT16, ACTIVATED_FLOAT16, ACTIVATED_REAL, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL,
+    BYTES, GAPPED, LINE, MASKED, MIXED, SHORTS, Format, Job, Kernels, Pair, Tiling,
+    shares_lane_weights,
+)
+from fastnorm._cpu.threads cimport threads_for
+
+cdef enum:
+    CACHED_BYTES = 1 << 20      # of input. Prefetching what L2 holds costs up to 15%.
+    STREAMED_BYTES = 8 << 20    # of output. From here on, the next layer is no slower for it.
+    NEAR_BYTES = 4096           # how far a pass over new data prefetches; twice that gains nothing
+    OVERLAPPED_BYTES = 1 << 20  # the largest tile that is fetched during the one before
+
+
+cdef Format format_for(const Job* job, DType dtype, bint activated) noexcept nogil:
+    """Where the arrays that a pass reads all have this type."""
+    cdef bint real = dtype == (FLOAT32 if job.single else FLOAT64)
+    if job.call.mask:
+        return MASKED if real and not activated else MIXED
+    if not (real or job.single) or (activated and dtype > FLOAT64):
+        return MIXED
+    if dtype > FLOAT64:
+        return BYTES if dtype == UINT8 else SHORTS
+    if real:
+        return ACTIVATED_REAL if activated else ALL_REAL
+    if dtype == FLOAT16:
+        return ACTIVATED_FLOAT16 if activated else ALL_FLOAT16
+    return ACTIVATED_BFLOAT16 if activated else ALL_BFLOAT16
+
+
+cdef void choose_format(Job* job) noexcept nogil:
+    cdef const Call* call = &job.call
+    cdef Buffer[6] arrays = [call.x, job.source, job.output, call.residual, call.dy, call.dtotal]
+    cdef DType dtype = call.x.dtype
+    cdef bint alike = True
+    cdef int i
+    job.single = True
+    for i in range(6):
+        if arrays[i].data:
+            job.single &= arrays[i].dtype != FLOAT64
+            alike &= arrays[i].dtype == dtype
+    if dtype > FLOAT64:
+        alike = job.output.dtype == FLOAT32
+    job.format = format_for(job, dtype, call.activation != IDENTITY) if alike else MIXED
+    job.source_format = format_for(job, job.source.dtype, False)
+    job.call.skips_nan = call.skips_nan and dtype <= FLOAT64
+    job.counts = call.mask != NULL or call.skips_nan
+    if call.skips_nan:
+        job.source_format = GAPPED if job.source_format == ALL_REAL else MIXED
+
+
+cdef void plan_prefetches(Work* work) noexcept nogil:
+    """How far ahead a pass asks for its input, in values."""
+    cdef const Tiling* tiling = &work.job.tiling
+    cdef const Py_ssize_t* size = &work.job.call.loops.size[0]
+    cdef Py_ssize_t rows = size[<int>ROW], stride = size[<int>GROUP] * tiling.width
+    cdef Py_ssize_t across = tiling.tile_groups * tiling.width
+    cdef Py_ssize_t item = item_size(work.job.call.x.dtype)
+    work.summing_ahead = work.writing_ahead = 0
+    if work.values * item <= CACHED_BYTES:
+        return
+    cdef Py_ssize_t near = NEAR_BYTES // item
+    if rows > 1 and across < stride and across < 4 * near:
+        near = stride
+    work.summing_ahead = work.writing_ahead = near
+    if tiling.columns and rows > 8:  # The sums take eight rows at once, perhaps folded ones.
+        work.summing_ahead = 512 // item if stride * item >= 4096 else 8 * max(stride, 512)
+    if work.two_passes and rows * across * item <= OVERLAPPED_BYTES:
+        work.writing_ahead = across if rows == 1 or across < stride else rows * stride
+
+
+cdef void plan_work(
+    Work* work, const Call* call, Buffer output, Py_ssize_t least_groups
+) noexcept nogil:
+    cdef Job* job = &work.job
+    job.call = call[0]
+    job.source = call.total if call.residual.data else call.x
+    job.output = output
+    choose_format(job)
+    prefer_groups(&job.call.loops)
+    cut(&job.tiling, &job.call.loops, least_groups)
+    work.wide = double_kernels
+    work.kernels = single_kernels if job.single else double_kernels
+
+    cdef const Py_ssize_t* size = &job.call.loops.size[0]
+    cdef Py_ssize_t rows = size[<int>ROW], stride = size[<int>GROUP] * job.tiling.width
+    work.values = size[<int>SAMPLE] * rows * stride
+    job.stream = work.values * item_size(output.dtype) >= STREAMED_BYTES and (
+        output.data != call.x.data and output.data != call.dy.data
+    )
+    work.partials = 4 if call.dy.data else 3
+    work.tasks = job.tiling.tiles
+    work.tables = work.task_table_step = work.chunk_table_step = 0
+
+
+cdef inline bint needs_converting(const Job* job, Buffer parameter) noexcept nogil:
+    cdef DType precision = FLOAT32 if job.single else FLOAT64
+    if parameter.data == NULL:
+        return False
+    if not job.tiling.columns and shares_lane_weights(&job.call.loops):
+        return item_size(parameter.dtype) > item_size(precision)
+    return parameter.dtype != precision or <uintptr_t>parameter.data & (item_size(precision) - 1)
+
+
+cdef bint equip(Work* work) noexcept nogil:
+    """Choose the threads and make the call's one allocation. False if that failed."""
+    plan_prefetches(work)
+    cdef Call* call = &work.job.call
+    cdef Py_ssize_t chunks = work.job.tiling.chunks
+    cdef int threads = threads_for(work.values, max(work.tasks, chunks))
+    work.threads = threads
+    work.share_tiles = threads > 1 and share_waste(chunks, threads) + 0.1 < share_waste(
+        work.tasks, threads
+    )
+
+    cdef DType precision = FLOAT32 if work.job.single else FLOAT64
+    cdef Py_ssize_t parameter_size = round_up(call.loops.weight_size * item_size(precision), LINE)
+    cdef bint convert_weight = needs_converting(&work.job, call.weight)
+    cdef bint convert_bias = needs_converting(&work.job, call.bias)
+    cdef Py_ssize_t partials = work.partials * chunks * work.job.tiling.tile_groups
+    cdef Py_ssize_t partials_size = round_up(partials * sizeof(double), LINE) if chunks > 1 else 0
+    cdef Py_ssize_t owners = 1 if work.share_tiles else threads
+    work.memory_size = (
+        LINE + threads * sizeof(Worker) + owners * partials_size
+        + (convert_weight + convert_bias) * parameter_size
+        + work.tables * table_size(work) * sizeof(Pair)
+    )
+    work.memory = borrow(work.memory_size)
+    if work.memory == NULL:
+        return False
+
+    cdef char* space = <char*>work.memory + (-<uintptr_t>work.memory & (LINE - 1))
+    cdef int i
+    work.workers = <Worker*>space
+    space += threads * sizeof(Worker)
+    for i in range(owners):
+        work.workers[i].partials = <double*>space
+        space += partials_size
+    if convert_weight:
+        convert_parameter(work, &call.weight, Buffer(space, precision))
+        space += parameter_size
+    if convert_bias:
+        convert_parameter(work, &call.bias, Buffer(space, precision))
+        space += parameter_size
+    work.weight_sums = <Pair*>space if work.tables else NULL
+    work.wild_weights = has_wild_weights(work)
+    return True
+
+
+cdef void convert_parameter(const Work* work, Buffer* parameter, Buffer converted) noexcept nogil:
+    cdef const Kernels* kernels = work.wide if parameter.dtype == FLOAT64 else work.kernels
+    kernels.convert(parameter[0], converted, work.job.call.loops.weight_size)
+    parameter[0] = converted
+
+
+cdef inline Py_ssize_t table_size(const Work* work) noexcept nogil:
+    """Pairs in a table of weight sums: whole lines, so that threads share none."""
+    return round_up(work.job.call.loops.weight_size, LINE // sizeof(Pair))
+
+
+cdef inline double share_waste(Py_ssize_t count, Py_ssize_t threads) noexcept nogil:
+    """The part of the threads' time that is idle when they share `count` equal things."""
+    return 1 - <double>count / (divide_up(count, threads) * threads)
