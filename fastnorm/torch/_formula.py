@@ -121,7 +121,9 @@ def scale_and_shift(
 
     var = spread("running_var", running.var)
     rstd = (var + spec.eps).rsqrt() if spec.eps > 0 else reciprocal_std(spec, var)
-    z = (x.to(wide) - spread("running_mean", running.mean)) * rstd
+    # The compiler stores a stack, where it would otherwise take the root again for each element.
+    mean, rstd = torch.stack([spread("running_mean", running.mean), rstd])
+    z = (x.to(wide) - mean) * rstd
     if weight is not None:
         z = z * spread("weight", weight)
     if bias is not None:

@@ -1,4 +1,4 @@
-"""`torch.ops.fastnorm.norm` and its backward, for the compiler and for dispatch modes.
+"""`torch.ops.fastnorm.norm` and its backward, for dispatch modes and tensor subclasses.
 
 Stored programs name them, so their schemas are fixed.
 
@@ -29,24 +29,31 @@ from fastnorm.torch._spec import (
     statistics_shape,
 )
 
-_TENSORS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? mask"
-_NORM = (
+TENSORS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? mask"
+SPEC = (
     "str kind, float eps, str? activation, float negative_slope, int[] axis, int groups, "
     "bool frozen, str? process_group, bool normalize_variance, str eps_mode"
 )
+_FORWARD = (
+    f"({TENSORS}, Tensor? given_mean, Tensor? given_var, {SPEC})"
+    " -> (Tensor y, Tensor mean, Tensor rstd, Tensor count)"
+)
+BACKWARD = (
+    f"(Tensor dy, {TENSORS}, Tensor mean, Tensor rstd, bool[3] needs, {SPEC})"
+    " -> (Tensor dx, Tensor dweight, Tensor dbias)"
+)
 
-# Both take any strides, so the compiler may leave data in the layout that its convolutions want.
+# They take any strides, so the compiler may leave data in the layout that its convolutions want.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
-_library = torch.library.Library("fastnorm", "DEF")  # type: ignore[no-untyped-call]
+library = torch.library.Library("fastnorm", "DEF")  # type: ignore[no-untyped-call]
 
 
-def _spec_of(fields: tuple[Any, ...]) -> Spec:
-    spec = Spec(*fields)
-    return spec._replace(axis=tuple(spec.axis))
+def spec_of(fields: tuple[Any, ...]) -> Spec:
+    return Spec(*fields[:4], tuple(fields[4]), *fields[5:])  # type: ignore[call-arg, arg-type]
 
 
-def _absent(x: Tensor) -> Tensor:
+def absent(x: Tensor) -> Tensor:
     return x.new_empty(0, dtype=torch.float64)
 
 
@@ -64,7 +71,7 @@ def _forward(
             "forward-mode derivatives cannot pass through an exported or traced fastnorm "
             "operator; take them on the model itself"
         )
-    spec, x = _spec_of(fields), in_torch_layout(x)
+    spec, x = spec_of(fields), in_torch_layout(x)
     given = None
     if spec.frozen and given_mean is not None and given_var is not None:
         given = Running(given_mean, given_var, 0.0)
@@ -73,8 +80,8 @@ def _forward(
     if moments is not None:
         count = moments.count
     else:
-        count = count_values(spec, x, mask) if _is_counted(spec) else _absent(x).long()
-    mean = _absent(x) if stats.mean is None else stats.mean
+        count = count_values(spec, x, mask) if _is_counted(spec) else absent(x).long()
+    mean = absent(x) if stats.mean is None else stats.mean
     return y, mean.contiguous(), stats.rstd.contiguous(), count.contiguous()
 
 
@@ -83,18 +90,18 @@ def _is_counted(spec: Spec) -> bool:
     return spec.kind in ("batch", "instance") and not spec.frozen
 
 
-def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    spec = _spec_of(arguments[-len(Spec._fields) :])
+def fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    spec = spec_of(arguments[-len(Spec._fields) :])
     shape = statistics_shape(spec, x)
     return (
         torch.empty_like(in_torch_layout(x), dtype=result_type(x)),
-        _absent(x) if spec.kind == "rms" else x.new_empty(shape, dtype=torch.float64),
+        absent(x) if spec.kind == "rms" else x.new_empty(shape, dtype=torch.float64),
         x.new_empty(shape, dtype=torch.float64),
         x.new_empty(shape if _is_counted(spec) else [0], dtype=torch.int64),
     )
 
 
-def _backward(
+def backward(
     dy: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -105,15 +112,15 @@ def _backward(
     needs: list[bool],
     *fields: Any,
 ) -> tuple[Tensor, ...]:
-    spec, x = _spec_of(fields), in_torch_layout(x)
+    spec, x = spec_of(fields), in_torch_layout(x)
     stats = Stats(None if spec.kind == "rms" else mean, rstd, spec.frozen)
     wanted = (needs[0], needs[1], needs[2])
     grads = _kernels.backward(spec, dy, x, weight, bias, mask, stats, wanted)
-    dx, dweight, dbias = (_absent(x) if grad is None else grad for grad in grads)
+    dx, dweight, dbias = (absent(x) if grad is None else grad for grad in grads)
     return dx, dweight.contiguous(), dbias.contiguous()
 
 
-def _fake_backward(
+def fake_backward(
     dy: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -125,9 +132,9 @@ def _fake_backward(
     *fields: Any,
 ) -> tuple[Tensor, ...]:
     return (
-        torch.empty_like(in_torch_layout(x), dtype=result_type(x)) if needs[0] else _absent(x),
-        weight.new_empty(weight.shape) if weight is not None and needs[1] else _absent(x),
-        bias.new_empty(bias.shape) if bias is not None and needs[2] else _absent(x),
+        torch.empty_like(in_torch_layout(x), dtype=result_type(x)) if needs[0] else absent(x),
+        weight.new_empty(weight.shape) if weight is not None and needs[1] else absent(x),
+        bias.new_empty(bias.shape) if bias is not None and needs[2] else absent(x),
     )
 
 
@@ -141,22 +148,24 @@ def gradients(
     mean: Tensor | None,
     rstd: Tensor,
     needs: Needs,
+    operator: Any = None,
 ) -> Gradients:
     """The backward operator's gradients, or the formula's if they will be differentiated."""
     if x is None:
         scale = rstd if weight is None else rstd * weight
         return dy * _formula.aligned("weight", scale, spec, dy), None, None
-    mean = _absent(x) if mean is None else mean
+    mean = absent(x) if mean is None else mean
     if not is_first_order(dy):
         given = (mean, rstd) if spec.frozen else None
         return _formula.backward(spec, dy, x, weight, bias, mask, given, needs)
-    grads = torch.ops.fastnorm.norm_backward(dy, x, weight, bias, mask, mean, rstd, needs, *spec)
+    operator = operator or torch.ops.fastnorm.norm_backward
+    grads = operator(dy, x, weight, bias, mask, mean, rstd, needs, *spec)
     dx, dweight, dbias = (grad if need else None for grad, need in zip(grads, needs, strict=True))
     return dx, dweight, dbias
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    spec, (x, weight, bias, mask) = _spec_of(inputs[-len(Spec._fields) :]), inputs[:4]
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    spec, (x, weight, bias, mask) = spec_of(inputs[-len(Spec._fields) :]), inputs[:4]
     # The same as the eager route: checkpointing may run forward by one and again by the other.
     ctx.save_for_backward(None if is_linear(spec, weight, bias, mask) else x, weight, bias, mask)
     ctx.mark_non_differentiable(*output[1:])
@@ -164,13 +173,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.spec, ctx.statistics = spec, output[1:3]
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def differentiate(
+    ctx: Any, dy: Tensor | None, *_: None, operator: Any = None
+) -> tuple[Tensor | None, ...]:
     x, weight, bias, mask = ctx.saved_tensors
     mean, rstd = ctx.statistics
     needs, others = ctx.needs_input_grad[:3], ctx.needs_input_grad[3:]
     grads: Gradients = (None, None, None)
     if dy is not None:
-        grads = gradients(ctx.spec, dy, x, weight, bias, mask, mean, rstd, needs)
+        grads = gradients(ctx.spec, dy, x, weight, bias, mask, mean, rstd, needs, operator)
     return *grads, *[None] * len(others)
 
 
@@ -180,29 +191,22 @@ def _refuse_to_differentiate(*_: Any) -> None:
     )
 
 
-def _register(
-    name: str, signature: str, real: Any, fake: Any, backward: Any, save: Any = None
-) -> None:
-    _library.define(name + signature, tags=_TAGS)  # type: ignore[no-untyped-call]
-    _library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    torch.library.register_fake(f"fastnorm::{name}", fake, lib=_library)
-    torch.library.register_autograd(f"fastnorm::{name}", backward, setup_context=save, lib=_library)
+def register(schema: str, real: Any, fake: Any) -> str:
+    """Define an operator, and return its full name."""
+    name = library.define(schema, tags=_TAGS)  # type: ignore[no-untyped-call]
+    library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"fastnorm::{name}", fake, lib=library)
+    return f"fastnorm::{name}"
 
 
-_register(
-    "norm",
-    f"({_TENSORS}, Tensor? given_mean, Tensor? given_var, {_NORM})"
-    " -> (Tensor y, Tensor mean, Tensor rstd, Tensor count)",
-    _forward,
-    _fake_forward,
-    backward=_differentiate,
-    save=_save,
+torch.library.register_autograd(
+    register(f"norm{_FORWARD}", _forward, fake_forward),
+    differentiate,
+    setup_context=save,
+    lib=library,
 )
-_register(
-    "norm_backward",
-    f"(Tensor dy, {_TENSORS}, Tensor mean, Tensor rstd, bool[3] needs, {_NORM})"
-    " -> (Tensor dx, Tensor dweight, Tensor dbias)",
-    _backward,
-    _fake_backward,
-    backward=_refuse_to_differentiate,
+torch.library.register_autograd(
+    register(f"norm_backward{BACKWARD}", backward, fake_backward),
+    _refuse_to_differentiate,
+    lib=library,
 )

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 from torch.profiler import record_function
 
-from fastnorm.torch import _eager, _formula, _kernels, _native
+from fastnorm.torch import _compiled, _eager, _formula, _kernels, _native
 from fastnorm.torch._arguments import boolean
 from fastnorm.torch._context import (
     has_function_mode,
@@ -26,7 +26,7 @@ from fastnorm.torch._context import (
 )
 from fastnorm.torch._internals import count_transforms, in_forward_mode, in_profiler
 from fastnorm.torch._running import Running, check_running, update_running
-from fastnorm.torch._spec import Spec, in_torch_layout, result_type
+from fastnorm.torch._spec import Spec, count_values, in_torch_layout, result_type
 
 
 def normalize(
@@ -121,6 +121,11 @@ def _normalize_in_view(
             rstd = _formula.reciprocal_std(spec, _formula.widened(given.var))
             statistics = _formula.widened(given.mean), rstd
         y, mean, rstd, count = _formula.forward(spec, x, weight, bias, mask, statistics)
+    elif is_dynamo_compiling() and not (spec.frozen or spec.process_group):
+        y, *moments = _compiled.normalize(x, weight, bias, mask, updates, *spec)
+        if not updates:
+            return y
+        (mean, rstd), count = moments, count_values(spec, x, mask)
     else:
         given_mean, given_var = (None, None) if given is None else (given.mean, given.var)
         y, mean, rstd, count = torch.ops.fastnorm.norm(
