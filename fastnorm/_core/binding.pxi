@@ -75,8 +75,8 @@ cdef class Binding(Operands):
         self.deliveries.append((array, layout, staged))
         return buffer_at(staged.pointer, dtype)
 
-    cdef create(self, Role role, DType dtype, Buffer* buffer):
-        """A new result. A full-size one has x's memory order."""
+    cdef create(self, Role role, DType dtype, Buffer* buffer, View like=None):
+        """A new result, of x's library or else `like`'s. A full-size one has x's memory order."""
         cdef Frame frame
         cdef Py_ssize_t step = 1
         cdef uintptr_t address
@@ -87,7 +87,8 @@ cdef class Binding(Operands):
             axis = self.request.memory_order[i] if role == FULL else i
             frame.strides[axis] = step
             step *= max(frame.shape[axis], 1)
-        result = allocate(self.x, frame.rank, frame.shape, frame.strides, dtype, &address)
+        like = self.x if like is None else like
+        result = allocate(like, frame.rank, frame.shape, frame.strides, dtype, &address)
         buffer[0] = buffer_at(address, dtype)
         if staged:
             buffer[0] = self.write(view(result, "the result"), role)

@@ -22,6 +22,7 @@ class Norm:
         ddof: float = 0,
         skips_nan: bool = False,
         dtype: DType | None = None,
+        private: bool = False,
     ) -> Any: ...
     def moments(self, *, skips_nan: bool = False) -> Moments: ...
     def backward(

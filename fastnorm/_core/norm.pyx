@@ -29,9 +29,12 @@ cdef class Norm(Definition):
     def forward(
         self, *, out=None, return_stats=False, moments=None, running_mean=None, running_var=None,
         training=False, momentum=0.1, unbiased=True, any_momentum=False, residual=None,
-        total_out=None, double ddof=0, bint skips_nan=False, dtype=None,
+        total_out=None, double ddof=0, bint skips_nan=False, dtype=None, bint private=False,
     ):
-        """y, then the total if there is a residual, then the Stats if they are wanted."""
+        """y, then the total if there is a residual, then the Stats if they are wanted.
+
+        `private` Stats are for the caller's own backward call: unchecked, and on the CPU NumPy's.
+        """
         cdef Call* call = &self.request.call
         cdef DType y_type = self.x.element.float_type if dtype is None else dtype
         cdef bint wants_stats = flag(return_stats, "return_stats")
@@ -60,7 +63,7 @@ cdef class Norm(Definition):
             y_type = wider(call.x.dtype, call.residual.dtype)
             results = y, self.output(total_out, "total_out", y_type, &call.total)
         if wants_stats:
-            stats = self.create_stats()
+            stats = self.create_stats(private)
             results = (y, stats) if residual is None else (*results, stats)
         self.run(driver.forward, "forward")
         return results
@@ -97,9 +100,9 @@ cdef class Norm(Definition):
         if needs_dx:
             dx = self.output(out, "out", call.x.dtype, &call.dx)
         if needs_dweight and self.weight is not None:
-            dweight = self.create(WEIGHT, call.weight.dtype, &call.dweight)
+            dweight = self.create_gradient(WEIGHT, self.weight, &call.dweight)
         if needs_dbias and self.bias is not None:
-            dbias = self.create(BIAS, call.bias.dtype, &call.dbias)
+            dbias = self.create_gradient(BIAS, self.bias, &call.dbias)
         self.run(driver.backward, "backward")
         return new_tuple(Grads, (dx, dweight, dbias))
 
@@ -151,8 +154,8 @@ cdef class Norm(Definition):
     cdef start_backward(self, dy, stats, tuple immaterial):
         cdef Call* call = &self.request.call
         expect(stats, "stats", Stats, " that the forward call returns with return_stats=True")
-        then, now = stats._origin, self.origin()
-        if then is not None and then != now:
+        then = stats._origin
+        if then is not None and then != (now := self.origin()):
             for (name, earlier), (_, value) in zip(then, now):
                 if earlier != value and name not in immaterial:
                     raise ValueError(
@@ -194,21 +197,28 @@ cdef class Norm(Definition):
         counts = Arithmetic(self.x, "x").counts(obj, name, self.shape(STATISTIC))
         return <int64_t*>self.read(self.input(counts, name, STATISTIC), STATISTIC, INT64).data
 
-    cdef create_statistic(self, DType dtype, void** field):
+    cdef create_gradient(self, Role role, View parameter, Buffer* buffer):
+        """torch allocates twice as quickly from an example."""
+        like = parameter if parameter.library is self.x.library else None
+        return self.create(role, parameter.element.float_type, buffer, like)
+
+    cdef create_statistic(self, DType dtype, void** field, View like=None):
         cdef Buffer buffer
-        result = self.create(STATISTIC, dtype, &buffer)
+        result = self.create(STATISTIC, dtype, &buffer, like)
         field[0] = buffer.data
         return result
 
-    cdef create_stats(self):
+    cdef create_stats(self, bint private):
         """The dataclass's own constructor would take as long as a small kernel."""
         cdef Call* call = &self.request.call
         stats = new_object(Stats)
-        mean = self.create_statistic(FLOAT64, <void**>&call.mean) if call.centred else None
+        like = any_ndarray if private and self.x.device == HOST else None
+        mean = self.create_statistic(FLOAT64, <void**>&call.mean, like) if call.centred else None
+        rstd = self.create_statistic(FLOAT64, <void**>&call.rstd, like)
         PyObject_GenericSetAttr(stats, "mean", mean)
-        PyObject_GenericSetAttr(stats, "rstd", self.create_statistic(FLOAT64, <void**>&call.rstd))
+        PyObject_GenericSetAttr(stats, "rstd", rstd)
         PyObject_GenericSetAttr(stats, "frozen", call.given_var.data != NULL)
-        PyObject_GenericSetAttr(stats, "_origin", self.origin())
+        PyObject_GenericSetAttr(stats, "_origin", None if private else self.origin())
         return stats
 
     cdef run(self, Driver on_cpu, str on_gpu):
@@ -216,6 +226,7 @@ cdef class Norm(Definition):
         self.deliver()
 
 
+cdef View any_ndarray = view([], "an example")
 cdef object new_object = object.__new__, new_tuple = tuple.__new__
 
 

@@ -44,7 +44,7 @@ def trailing_axes(x: Tensor, normalized_shape: Sequence[int]) -> tuple[int, ...]
         raise TypeError(
             f"normalized_shape is {normalized_shape!r}, but must be a sequence of sizes"
         ) from None
-    if rank == 1 and x.ndim and x.size(-1) == normalized_shape[0]:
+    if rank == 1 and x.ndim and x.shape[-1] == normalized_shape[0]:
         return (-1,)
     axes = tuple(range(-rank, 0))
     if not 0 < rank <= x.ndim or [x.size(axis) for axis in axes] != list(normalized_shape):

@@ -27,12 +27,13 @@ def _gradients(
     stats: Stats,
     needs: Needs,
 ) -> Gradients:
-    if is_plain_backward(dy, x):
-        if not is_grad_enabled():
-            x = in_torch_layout(dy) if x is None else x  # Its values then have no effect.
-            return _kernels.backward(spec, dy, x, weight, bias, mask, stats, needs)
-        if x is not None and _second_order.covers(spec, mask):
-            return _second_order.gradients(dy, x, weight, bias, (spec, stats, needs))
+    is_plain = is_plain_backward(dy, x)
+    if is_plain and not is_grad_enabled():
+        x = in_torch_layout(dy) if x is None else x  # Its values then have no effect.
+        return _kernels.backward(spec, dy, x, weight, bias, mask, stats, needs)
+    stats = _kernels.as_tensors(stats, dy)
+    if is_plain and x is not None and _second_order.covers(spec, mask):
+        return _second_order.gradients(dy, x, weight, bias, (spec, stats, needs))
     return _operators.gradients(spec, dy, x, weight, bias, mask, stats.mean, stats.rstd, needs)
 
 
@@ -99,7 +100,7 @@ class FastAddNorm(Function):
         spec: Spec,
     ) -> tuple[Tensor, Tensor]:
         norm = _kernels.define(spec, x, weight, bias, None)
-        y, total, stats = norm.forward(residual=residual, return_stats=True)
+        y, total, stats = norm.forward(residual=residual, return_stats=True, private=True)
         ctx.save_for_backward(total, weight, bias, None)
         ctx.set_materialize_grads(False)
         ctx.state = spec, stats

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastnorm import Moments, Stats, _core
@@ -53,16 +54,21 @@ def forward(
     return_stats: bool,
     moments: Moments | None = None,
 ) -> Any:
-    """Return y, or (y, stats). `running` is updated unless the norm is frozen."""
+    """Return y, or (y, stats). `running` is updated unless the norm is frozen.
+
+    The stats may hold NumPy arrays, which are quicker to make. `as_tensors` is for other uses than
+    `backward`.
+    """
     norm = define(spec, x, weight, bias, mask)
     if spec.process_group is not None and moments is None:
         moments = shared_moments(spec, x, mask)
     if running is None:
-        return norm.forward(return_stats=return_stats, moments=moments)
+        return norm.forward(return_stats=return_stats, moments=moments, private=True)
     if spec.kind == "batch":
         return norm.forward(
             return_stats=return_stats,
             moments=moments,
+            private=True,
             running_mean=running.mean,
             running_var=running.var,
             training=not spec.frozen,
@@ -73,6 +79,13 @@ def forward(
     count = math.prod(x.shape[2:]) if mask is None else count_values(spec, x, mask)
     update_running(running, stats.mean, stats.rstd, count, spec.eps)
     return (y, stats) if return_stats else y
+
+
+def as_tensors(stats: Stats, x: Tensor) -> Stats:
+    mean, rstd = (
+        s if s is None else torch.as_tensor(s, device=x.device) for s in (stats.mean, stats.rstd)
+    )
+    return Stats(mean, rstd, stats.frozen)
 
 
 def backward(

@@ -50,7 +50,7 @@ library = torch.library.Library("fastnorm", "DEF")  # type: ignore[no-untyped-ca
 
 
 def spec_of(fields: tuple[Any, ...]) -> Spec:
-    return Spec(*fields[:4], tuple(fields[4]), *fields[5:])  # type: ignore[call-arg, arg-type]
+    return Spec(*fields[:4], tuple(fields[4]), *fields[5:])  # type: ignore[call-arg]
 
 
 def absent(x: Tensor) -> Tensor:
@@ -77,6 +77,7 @@ def _forward(
         given = Running(given_mean, given_var, 0.0)
     moments = _kernels.shared_moments(spec, x, mask)
     y, stats = _kernels.forward(spec, x, weight, bias, mask, given, True, moments)
+    stats = _kernels.as_tensors(stats, x)
     if moments is not None:
         count = moments.count
     else:

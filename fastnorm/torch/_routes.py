@@ -122,10 +122,10 @@ def _normalize_in_view(
             statistics = _formula.widened(given.mean), rstd
         y, mean, rstd, count = _formula.forward(spec, x, weight, bias, mask, statistics)
     elif is_dynamo_compiling() and not (spec.frozen or spec.process_group):
-        y, *moments = _compiled.normalize(x, weight, bias, mask, updates, *spec)
+        results: list[Tensor] = _compiled.normalize(x, weight, bias, mask, updates, *spec)
         if not updates:
-            return y
-        (mean, rstd), count = moments, count_values(spec, x, mask)
+            return results[0]
+        (y, mean, rstd), count = results, count_values(spec, x, mask)
     else:
         given_mean, given_var = (None, None) if given is None else (given.mean, given.var)
         y, mean, rstd, count = torch.ops.fastnorm.norm(
