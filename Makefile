@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 WORKERS ?= -n auto --maxprocesses 4
 
-.PHONY: demo test test-all docs test-models test-torch test-dist lint sanitize bench dist develop test-gpu bench-gpu
+.PHONY: demo test test-all test-cluster docs test-models test-torch test-dist lint sanitize bench dist develop test-gpu bench-gpu
 
 demo: develop .venv/has-demo
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,9 @@ test-all: develop .venv/has-test
 
 docs: develop .venv/has-docs
 	$(BIN)/sphinx-build -q -W -E docs build/docs
+
+test-cluster: develop .venv/has-test
+	$(PYTEST) -m cluster tests/data $(ARGS)
 
 test-models: develop .venv/has-test .venv/has-models .venv/has-openvino
 	$(PYTEST) -m models $(ARGS)

@@ -39,7 +39,7 @@ KERNEL_FLAGS = [
     "-fno-wrapv",  # Python asks for the opposite, which hampers the analysis of loops.
     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
 ]
-PRECISIONS = {"single": [], "double": ["-DFASTNORM_DOUBLE"]}
+KERNEL_MODULES = {"single": [], "double": ["-DFASTNORM_DOUBLE"], "rescale": ["-DFASTNORM_DOUBLE"]}
 INSTRUCTION_SETS = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):
     AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -77,12 +77,12 @@ def extensions() -> list[Extension]:
     """The slowest come first, so that the cores finish together."""
     kernels = [
         extension(
-            KERNELS / f"{isa}_{precision}",
-            KERNELS / f"{precision}.pxi",
+            KERNELS / f"{isa}_{name}",
+            KERNELS / f"{name}.pxi",
             KERNEL_FLAGS + INSTRUCTION_SETS[isa] + defines,
         )
         for isa in wanted_instruction_sets()
-        for precision, defines in PRECISIONS.items()
+        for name, defines in KERNEL_MODULES.items()
     ]
     sources = sorted(Path("fastnorm").rglob("*.pyx"))
     return kernels + [extension(source.with_suffix(""), source, []) for source in sources]

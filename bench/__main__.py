@@ -24,6 +24,7 @@ SUITES = {
     "scaling": "two threads over one, ten times the input, and peak memory",
     "fusions": "masks, activations, residuals, integer input and the int8 batch norm",
     "quantized": "the int8 batch norm alone",
+    "zscores": "tables, images and Zarr stores, against SciPy, pandas, OpenCV and others",
     "accuracy": "each library's error against the mean of the data",
     "layers": "fastnorm.torch's modules against torch's, forward plus backward",
     "models": "whole models, before and after fastnorm.torch.convert",

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
-from fastnorm._arrays import Arithmetic, Shape
+from fastnorm import _checks
+from fastnorm._arrays import Arithmetic, Library, Shape
+from fastnorm._codes import DType
 
 # Python 3.10 has neither a default for a type variable, nor a generic named tuple.
 if TYPE_CHECKING:
@@ -66,7 +69,9 @@ class Stats(Generic[Kind]):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Moments:
-    """The moments of each statistic's values. All three are 0 where nothing was counted.
+    """The moments of each statistic's values. Merge those of shards with ``+`` or ``sum()``.
+
+    All three fields are 0 where nothing was counted.
 
     Parameters
     ----------
@@ -79,6 +84,68 @@ class Moments:
     count: Any
     mean: Any
     var: Any
+
+    def std(self, ddof: float = 0) -> Any:
+        """The standard deviation, in float64.
+
+        Parameters
+        ----------
+        ddof : float
+            The variance divides by ``count - ddof``. The result is NaN unless that is positive.
+        """
+        ddof, op = _checks.number(ddof, "ddof", low=0), Arithmetic(self.var, "var")
+        library, shape = op.library, op.x.shape
+        var, count = op.small(op.x, "var", shape), op.counts(self.count, "count", shape)
+        with op.active():
+            count = library.cast(count, DType.FLOAT64)
+            std = library.xp.sqrt(var * (count / (count - ddof)) if ddof else var)
+            return library.xp.where(count > ddof, std, math.nan)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the three fields take."""
+        return sum(getattr(each, "nbytes", 8) for each in (self.count, self.mean, self.var))
+
+    def __add__(self, other: Moments | int) -> Moments:
+        if isinstance(other, int) and other == 0:
+            return self
+        return merged([self, other]) if isinstance(other, Moments) else NotImplemented
+
+    __radd__ = __add__
+
+
+def merged(parts: Sequence[Moments]) -> Moments:
+    op = Arithmetic(parts[0].mean, "parts[0].mean")
+
+    def merge(start: int, stop: int) -> Moments:
+        """By halves, so that the error grows only with the depth."""
+        if stop - start == 1:
+            return _tidied(op, parts[start], f"parts[{start}]")
+        middle = (start + stop) // 2
+        return _merged_pair(op.library, merge(start, middle), merge(middle, stop))
+
+    with op.active():
+        return merge(0, len(parts))
+
+
+def _tidied(op: Arithmetic, part: Moments, name: str) -> Moments:
+    """In int64 and float64, and 0 where nothing was counted."""
+    where, shape = op.library.xp.where, op.x.shape
+    mean = op.small(part.mean, f"{name}.mean", shape)
+    var = op.small(part.var, f"{name}.var", shape)
+    count = op.counts(part.count, f"{name}.count", shape)
+    counted = count > 0
+    return Moments(*[where(counted, field, 0) for field in (count, mean, var)])
+
+
+def _merged_pair(library: Library, a: Moments, b: Moments) -> Moments:
+    count = library.cast(a.count + b.count, DType.INT64)
+    divisor = library.cast(count + (count == 0), DType.FLOAT64)
+    a_share, b_share = a.count / divisor, b.count / divisor
+    gap = b.mean - a.mean
+    mean = a.mean + gap * b_share
+    var = a.var * a_share + b.var * b_share + (gap * a_share) * (gap * b_share)
+    return Moments(count, library.cast(mean, DType.FLOAT64), library.cast(var, DType.FLOAT64))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

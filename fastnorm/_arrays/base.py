@@ -46,6 +46,11 @@ class Library(ABC):
     def cast(self, obj: Any, dtype: DType) -> Any:
         """For small arrays. A scalar that arithmetic returned becomes an array again."""
 
+    def upload(self, values: Any, device: int) -> Any:
+        """A copy on a GPU of a small array that is on the CPU."""
+        with self.activate(device):
+            return self.xp.array(numpy.asarray(values))
+
     def reciprocal(self, values: Any) -> Any:
         """For small arrays. It is 0 for 0, as the kernels' rstd is."""
         return self.xp.where(values == 0, 0, 1 / values)

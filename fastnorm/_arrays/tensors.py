@@ -76,6 +76,9 @@ class Torch(Library):
     def cast(self, obj: Any, dtype: DType) -> Any:
         return obj.to(TYPES[dtype])
 
+    def upload(self, values: Any, device: int) -> Any:
+        return torch.as_tensor(values, device=f"cuda:{device}")
+
     def assign(self, obj: Any, values: Any) -> None:
         with torch.inference_mode():  # Outside it, torch will not write to a tensor made in it.
             obj[...] = values

@@ -222,7 +222,7 @@ cdef bint overlaps_itself(View array) noexcept:
     return False
 
 
-cdef bint share_elements(View a, View b) except -1:
+cpdef bint share_elements(View a, View b) except -1:
     """Exact, so that two columns of one matrix count as apart."""
     return a.start < b.stop and b.start < a.stop and numpy.shares_memory(addresses(a), addresses(b))
 

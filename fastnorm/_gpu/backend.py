@@ -47,6 +47,8 @@ def _options(call: Call) -> Options:
         centred=bool(numbers["centred"]),
         scaling=numbers["scaling"],
         activation=numbers["activation"],
+        corrected=numbers["ddof"] != 0,
+        skips_nan=bool(numbers["skips_nan"]),
         aligned=not any(at[name] % 16 for name in full_size),
         aligned_small=not (at["weight"] | at["bias"] | at["mask"]) % 16,
     )

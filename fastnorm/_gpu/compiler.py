@@ -12,7 +12,17 @@ from fastnorm._arrays.ndarrays import CUDA_ADVICE, import_cupy
 if TYPE_CHECKING:
     from fastnorm._gpu.plan import Variant
 
-FILES = ("call", "memory", "team", "walk", "activation", "moments", "forward", "backward")
+FILES = (
+    "call",
+    "memory",
+    "team",
+    "walk",
+    "activation",
+    "moments",
+    "forward",
+    "backward",
+    "rescale",
+)
 # That must fit a multiprocessor together, which leaves each 128, 168 or 255 registers.
 RESIDENT_THREADS = (512, 384, 256)
 

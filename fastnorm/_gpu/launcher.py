@@ -19,8 +19,8 @@ POINTERS = (
 )
 BUFFERS = ("given_mean", "given_var", "running_mean", "running_var", "dweight", "dbias")
 SCRATCH = ("partials", "projections")
-NUMBERS = ("eps", "negative_slope", "momentum", "unbiased")
-_CALL = struct.Struct(f"={len(POINTERS)}Q{'Qq' * len(BUFFERS)}2Q3dq")
+NUMBERS = ("eps", "negative_slope", "momentum", "ddof", "unbiased")
+_CALL = struct.Struct(f"={len(POINTERS)}Q{'Qq' * len(BUFFERS)}2Q4dq")
 _CALL_TYPE = np.dtype(f"V{_CALL.size}")
 
 

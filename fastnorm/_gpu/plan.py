@@ -66,6 +66,8 @@ class Options(NamedTuple):
     activation: int = Activation.NONE
     given: bool = False  # statistics in a forward call, sums in a backward one
     frozen: bool = False
+    corrected: bool = False  # ddof is not 0
+    skips_nan: bool = False
     aligned: bool = True  # every full-size array starts at a multiple of 16 bytes
     aligned_small: bool = True  # and so do the weight, the bias and the mask
 
@@ -103,7 +105,12 @@ class Plan(NamedTuple):
 def plan_forward(loops: Loops, options: Options, publishes: bool, tuning: Tuning) -> Plan:
     """`publishes` says whether any statistic, running ones included, is to be written."""
     p = _Planner(loops, options, tuning)
-    of_statistics = Options(centred=options.centred, scaling=options.scaling, given=options.given)
+    of_statistics = Options(
+        centred=options.centred,
+        scaling=options.scaling,
+        given=options.given,
+        corrected=options.corrected,
+    )
     if options.given or p.is_empty:
         if publishes and p.statistics:
             p.launch("merge_moments", p.over_statistics_alone(), of_statistics)

@@ -5,28 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from fastnorm import _core
-from fastnorm._arrays import Arithmetic, Library
-from fastnorm._codes import DType
 from fastnorm._ops.docstrings import documented
-from fastnorm._ops.types import ArrayLike, Axis
-from fastnorm._results import Moments
-
-
-@documented
-def moments(x: ArrayLike, *, axis: Axis = None, mask: ArrayLike = None) -> Moments:
-    """The count, mean and biased variance over `axis`, in one pass and in float64.
-
-    Returns
-    -------
-    Moments
-        Its fields have `x`'s shape without `axis`.
-
-    Examples
-    --------
-    >>> fastnorm.moments(np.array([[1, 10], [3, 50]]), axis=0)
-    Moments(count=array([2, 2]), mean=array([ 2., 30.]), var=array([  1., 400.]))
-    """
-    return _core.define("mvn", x, axis=axis, mask=mask).moments()
+from fastnorm._ops.types import ArrayLike
+from fastnorm._results import Moments, merged
 
 
 @documented
@@ -77,34 +58,4 @@ def merge_moments(parts: Iterable[Moments]) -> Moments:
     for index, part in enumerate(given):
         if not isinstance(part, Moments):
             raise TypeError(f"parts[{index}] is a {type(part).__name__}, but must be a Moments")
-    op = Arithmetic(given[0].mean, "parts[0].mean")
-
-    def merge(start: int, stop: int) -> Moments:
-        """By halves, so that the error grows only with the depth."""
-        if stop - start == 1:
-            return _tidied(op, given[start], f"parts[{start}]")
-        middle = (start + stop) // 2
-        return _merged(op.library, merge(start, middle), merge(middle, stop))
-
-    with op.active():
-        return merge(0, len(given))
-
-
-def _tidied(op: Arithmetic, part: Moments, name: str) -> Moments:
-    """In int64 and float64, and 0 where nothing was counted."""
-    where, shape = op.library.xp.where, op.x.shape
-    mean = op.small(part.mean, f"{name}.mean", shape)
-    var = op.small(part.var, f"{name}.var", shape)
-    count = op.counts(part.count, f"{name}.count", shape)
-    counted = count > 0
-    return Moments(*[where(counted, field, 0) for field in (count, mean, var)])
-
-
-def _merged(library: Library, a: Moments, b: Moments) -> Moments:
-    count = library.cast(a.count + b.count, DType.INT64)
-    divisor = library.cast(count + (count == 0), DType.FLOAT64)
-    a_share, b_share = a.count / divisor, b.count / divisor
-    gap = b.mean - a.mean
-    mean = a.mean + gap * b_share
-    var = a.var * a_share + b.var * b_share + (gap * a_share) * (gap * b_share)
-    return Moments(count, library.cast(mean, DType.FLOAT64), library.cast(var, DType.FLOAT64))
+    return merged(given)

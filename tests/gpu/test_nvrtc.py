@@ -6,6 +6,7 @@ import pytest
 
 from fastnorm._codes import Activation, DType, Scaling
 from fastnorm._gpu.plan import ABSENT, Loops, Options, plan_backward, plan_forward, plan_requantize
+from fastnorm._gpu.rescale import variant_for
 from fastnorm._gpu.walk import Tuning
 from tests.gpu.devices import KERNELS
 from tests.gpu.nvrtc import compile_source, compile_variant
@@ -88,7 +89,7 @@ def check(variants, architecture, vectors=True):
 
 def test_the_regimes_reach_every_kernel():
     reached = {v.kernel for shape in REGIMES.values() for v in both_ways(shape, F32)}
-    assert reached == set(KERNELS) - {"requantize"}
+    assert reached == set(KERNELS) - {"requantize", "rescale"}
 
 
 @each_architecture
@@ -133,6 +134,19 @@ def test_the_int8_kernel_moves_16_bytes_and_rounds_twice(run, dtype, architectur
     (launch,) = plan_requantize(batch(32, 64, run), options, Tuning()).launches
     check([launch.variant], architecture)
     assert "fma." not in compile_variant(launch.variant, architecture).ptx
+
+
+@pytest.mark.parametrize("dtype", [F16, F32, F64], ids=lambda dtype: dtype.name)
+@each("regime", ["longest_held", "columns"])
+def test_z_scores_with_gaps(regime, dtype):
+    options = {"weight": ABSENT, "bias": ABSENT, "skips_nan": True, "corrected": True}
+    check(forward_variants(REGIMES[regime], dtype, **options), "sm_90")
+
+
+@each_architecture
+def test_known_statistics(architecture):
+    variants = [variant_for(3, DType.UINT8, F16), variant_for(1, F64, BF16)]
+    check(variants, architecture, vectors=False)
 
 
 @each_architecture

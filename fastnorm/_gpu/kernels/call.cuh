@@ -39,7 +39,7 @@ struct Call {
   Buffer given_mean, given_var, running_mean, running_var, dweight, dbias;
   double* partials;     // scratch: one plane for each sum that chunks hand to a merge kernel
   double* projections;  // scratch: a Projection for each statistic
-  double eps, negative_slope, momentum;
+  double eps, negative_slope, momentum, ddof;
   Index unbiased;
 };
 

@@ -80,6 +80,13 @@ INLINE Real decode(const Words& words, int type, int i) {
   }
 }
 
+// Rounds to odd, so that rounding again to a half type is as good as rounding once.
+INLINE float on_the_way_to_half(double value) {
+  const unsigned dropped = (1u << 29) - 1, low = __double2loint(value);
+  return __hiloint2double(__double2hiint(value), (low | ((low & dropped) + dropped)) & ~dropped);
+}
+INLINE float on_the_way_to_half(float value) { return value; }
+
 // One instruction rounds two values.
 INLINE unsigned two_halves(int type, float low, float high) {
   if (type == FLOAT16) {
@@ -102,7 +109,8 @@ INLINE void encode(Words& words, int type, const Real* values, int count) {
     } else if (type == INT8) {
       append_field(words, 1, i, __float2int_rn(values[i]) & 0xff);
     } else if (i % 2 == 0) {
-      words.at[i / 2] = two_halves(type, values[i], i + 1 < count ? values[i + 1] : 0);
+      const float high = i + 1 < count ? on_the_way_to_half(values[i + 1]) : 0;
+      words.at[i / 2] = two_halves(type, on_the_way_to_half(values[i]), high);
     }
   }
 }

@@ -47,11 +47,17 @@ INLINE int exponent_of(double value) { return (__double2hiint(value) >> 20 & 0x7
 // The nearest exponent whose power of two and its inverse are both normal float32 numbers.
 INLINE int float_exponent(int exponent) { return clamped(exponent, -126, 126); }
 
+template <class Real>
+INLINE bool is_gap(Real value) {
+  return variant::skips_nan && value != value;
+}
+
 // The moments of one of the tile's cells. Its invalid values must be 0.
 template <class Real>
 INLINE Moments tile_moments(const Real* values, const Tile& tile, int cell) {
-  const int count = tile.count(cell);
+  int count = tile.count(cell);
   values += cell;
+  UNROLLED(k, variant::packs) UNROLLED(i, items_in_pack()) count -= is_gap(values[slot(k, i)]);
 
   // Scaling the largest value to about 1 is exact, and no square can then overflow or vanish.
   Real scale = 1;
@@ -69,14 +75,15 @@ INLINE Moments tile_moments(const Real* values, const Tile& tile, int cell) {
   Real pivot = 0;
   if (variant::centred) {
     UNROLLED(k, variant::packs) UNROLLED(i, items_in_pack()) {
-      pivot = fma(values[slot(k, i)], scale, pivot);
+      if (!is_gap(values[slot(k, i)])) pivot = fma(values[slot(k, i)], scale, pivot);
     }
     pivot = rough_quotient(pivot, Real(count > 0 ? count : 1));
   }
 
   Real sum[4] = {}, squares[4] = {};  // chains of at most 16
   UNROLLED(k, variant::packs) UNROLLED(i, items_in_pack()) {
-    const Real d = tile.valid(k, cell + i) ? fma(values[slot(k, i)], scale, -pivot) : 0;
+    const Real value = values[slot(k, i)];
+    const Real d = tile.valid(k, cell + i) && !is_gap(value) ? fma(value, scale, -pivot) : 0;
     const int chain = (k * items_in_pack() + i) % 4;
     if (variant::centred) sum[chain] += d;
     squares[chain] = fma(d, d, squares[chain]);
@@ -93,8 +100,13 @@ struct Statistic {
 INLINE Statistic statistic_from(const Call& call, double count, double mean, double var) {
   if (count == 0) mean = var = 0;
   if (variant::scaling == UNSCALED) return {count, mean, var, 1};
+  double corrected = var;
+  if (variant::corrected) {
+    if (!(count > call.ddof)) return {count, mean, var, __uint_as_float(0x7fc00000)};  // NaN
+    corrected *= count / (count - call.ddof);
+  }
   const bool inside = variant::scaling == INSIDE_SQRT;
-  const double divisor = (inside ? var : sqrt(var)) + call.eps;
+  const double divisor = (inside ? corrected : sqrt(corrected)) + call.eps;
   const double rstd = inside ? rsqrt(divisor) : 1 / divisor;
   return {count, mean, var, count == 0 || divisor == 0 ? 0 : rstd};
 }

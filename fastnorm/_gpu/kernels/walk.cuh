@@ -53,11 +53,11 @@ INLINE Index take(Index& index, const Dimension& dimension, bool outermost) {
   return whole - index * dimension.size.value;
 }
 
-INLINE Place cell_place(const Walk& walk, Index cell) {
+INLINE Place cell_place(const Dimension* cells, Index cell) {
   Place place = {};
   UNROLLED(d, variant::cell_rank) {
-    const Index at = take(cell, walk.cell[d], d == variant::cell_rank - 1);
-    UNROLLED(operand, OPERANDS) place.of[operand] += at * walk.cell[d].stride.of[operand];
+    const Index at = take(cell, cells[d], d == variant::cell_rank - 1);
+    UNROLLED(operand, OPERANDS) place.of[operand] += at * cells[d].stride.of[operand];
   }
   return place;
 }
@@ -96,7 +96,7 @@ INLINE void find_job(Job& job, const Walk& walk, Index turn) {
   job.partial = index * cells_in_pack();
   job.first = chunk * walk.chunk_items;
   job.end = active ? clamped(job.first + walk.chunk_items, Index(0), walk.items) : 0;
-  UNROLLED(c, cells_in_pack()) job.origin[c] = cell_place(walk, cell + c);
+  UNROLLED(c, cells_in_pack()) job.origin[c] = cell_place(walk.cell, cell + c);
 }
 
 // A second pass starts on what the first one left in the cache.

@@ -62,7 +62,7 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         for name in ("shape", "strides", "dtype", "itemsize", "ndim", "size", "nbytes"):
             setattr(self, name, getattr(self.memory, name))
 
-    astype, copy, sum = map(on_memory, (np.ndarray.astype, np.ndarray.copy, np.ndarray.sum))
+    astype, copy, sum, any = map(on_memory, (np.ndarray.astype, np.ndarray.copy, np.sum, np.any))
     reshape, transpose, view = map(
         viewing, (np.ndarray.reshape, np.ndarray.transpose, np.ndarray.view)
     )
@@ -74,6 +74,10 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
         return on_memory(getattr(ufunc, method))(*inputs, **kwargs)
+
+    def item(self):
+        """The one way to wait for a value, so that no code does it by accident."""
+        return unwrapped(self).item()
 
     def _refuse(self, *args, **kwargs):
         raise TypeError("this would copy from the device, and wait for it")
@@ -90,6 +94,10 @@ class Namespace:
     def empty(size, dtype):
         """Exactly this much, so that an overrun shows, and full of NaN, so that a gap does."""
         return DeviceArray(np.full(size * dtype.itemsize, 0xFF, np.uint8).view(dtype))
+
+    @staticmethod
+    def array(values):
+        return DeviceArray(np.array(values))
 
     @staticmethod
     def ndarray(shape, dtype, memptr, strides):

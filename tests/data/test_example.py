@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import fastnorm
+from fastnorm._data import plain
 from tests.support import reference
 
-pytest.importorskip("rich")
+pytest.importorskip("dask")
 
 SCRIPT = str(Path(__file__).parents[2] / "examples" / "standardize_volume.py")
 
@@ -42,7 +42,7 @@ def files():
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("channel_axis", [None, 0, 2, -1])
-@pytest.mark.parametrize("chunk_mb", [0.0001, 0.001, 1])
+@pytest.mark.parametrize("chunk_mb", [0.0002, 0.002, 1])
 def test_chunks_give_the_whole_arrays_result(standardize, order, channel_axis, chunk_mb):
     x = np.asarray(volume(), order=order)
     np.save("in.npy", x)
@@ -109,14 +109,14 @@ def test_a_refusal_changes_no_file(standardize, arguments, message):
 def test_a_failure_while_writing_leaves_the_old_output(standardize, monkeypatch, failure):
     np.save("in.npy", volume())
     Path("out.npy").write_text("an earlier result")
-    before, successes, mvn = files(), iter(range(2)), fastnorm.mvn
+    before, successes, rescale = files(), iter(range(3)), plain.rescale
 
-    def fail_at_the_third_chunk(*arguments, **options):
+    def fail_midway(*arguments, **options):
         if next(successes, None) is None:
             raise failure
-        return mvn(*arguments, **options)
+        return rescale(*arguments, **options)
 
-    monkeypatch.setattr(fastnorm, "mvn", fail_at_the_third_chunk)
+    monkeypatch.setattr(plain, "rescale", fail_midway)
     assert standardize("in.npy", "out.npy", "--overwrite", "--chunk-mb", 0.001)[0] != 0
     assert files() == before
 
@@ -124,7 +124,7 @@ def test_a_failure_while_writing_leaves_the_old_output(standardize, monkeypatch,
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_memory_does_not_grow_with_the_file(tmp_path):
     script = (
-        f"import runpy; runpy.run_path({SCRIPT!r}, "
+        f"import dask, runpy; dask.config.set(num_workers=2); runpy.run_path({SCRIPT!r}, "
         "run_name='__main__'); print(open('/proc/self/status').read())"
     )
 

@@ -1,0 +1,355 @@
+"""y = (x - mean) * scale, or x * scale + mean, between arrays of any strides and types.
+
+This file is a whole module, built once for each instruction set. Its arithmetic is float64, so a
+narrower result is rounded once and nothing overflows on the way.
+
+The arrays are crossed a *patch* at a time: a stretch of the `line`, which is y's innermost long
+loop, by all of the short `inner` loop within it, such as a pixel's channels. A patch that is not
+dense in an array passes through a buffer that stays in the L1 cache.
+"""
+
+from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
+
+from fastnorm._call cimport (
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT64, UINT8, UINT16,
+)
+from fastnorm._cpu.kernels.simd cimport (
+    LANES, finish_streaming, load, load_bfloat16, load_float16, load_float32, load_int16,
+    load_uint8, load_uint16, multiply_add, real, splat, store, store_bfloat16, store_float16,
+    store_float32, vec,
+)
+from fastnorm._cpu.threads cimport available_threads, parallel_for
+
+
+cdef extern from "simd_gather.h" nogil:
+    enum: PATCH
+    ctypedef struct Stage:
+        real* values
+    ctypedef struct Picker:
+        pass
+    Picker picker_for(Py_ssize_t step, int size)
+    Py_ssize_t pick_items(
+        char* to, const char* source, Py_ssize_t step, Py_ssize_t count, int size, Picker picker
+    )
+    void copy_items(
+        char* to, Py_ssize_t to_step, const char* source, Py_ssize_t step, Py_ssize_t count,
+        int size,
+    )
+
+
+cdef enum:
+    X, Y, MEAN, SCALE, OPERANDS
+
+# The types that only this kernel reads.
+cdef enum:
+    INT32 = BOOL + 1
+    UINT32, UINT64
+
+cdef enum:
+    MOST_LOOPS = 64
+    SHORT = 32  # a loop below this is too short to be the line
+    CACHE_LINE = 64
+    WHOLE_LINES = 16  # a multiple of this many float32 values fills its cache lines
+    TRANSPOSED_STRETCH = 64  # lines of x that must stay cached; a long stride leaves few places
+    THREAD_VALUES = 1 << 15
+    STREAMED_BYTES = 8 << 20
+
+
+cdef struct Loop:
+    Py_ssize_t size
+    Py_ssize_t step[4]  # in bytes, for each operand
+
+
+cdef struct Rescaling:
+    char* data[4]
+    int item[4]  # sizes in bytes
+    int x_type, y_type
+    bint inverse, streams
+    Picker picker
+    Loop inner, line
+    Py_ssize_t stretch
+    Loop outer[MOST_LOOPS]  # over the patches, innermost first
+    int rank
+    int along  # the outer loop that moves along the line
+
+
+cdef struct Factors:
+    # The means or the scales of a patch.
+    const real* values
+    Py_ssize_t moves  # 0 if one vector serves the whole patch
+    const char* source  # what the buffer was filled from
+    Py_ssize_t length
+    Stage buffer
+
+
+cdef inline vec read(const char* x, int dtype, Py_ssize_t at, int n) noexcept nogil:
+    if dtype == FLOAT64:
+        return load(<const real*>(x + 8 * at), n)
+    if dtype == FLOAT32:
+        return load_float32(x + 4 * at, n)
+    if dtype == FLOAT16:
+        return load_float16(x + 2 * at, n)
+    if dtype == BFLOAT16:
+        return load_bfloat16(x + 2 * at, n)
+    if dtype == INT16:
+        return load_int16(x + 2 * at, n)
+    if dtype == UINT16:
+        return load_uint16(x + 2 * at, n)
+    return load_uint8(x + at, n)
+
+
+cdef inline void write(char* y, int dtype, Py_ssize_t at, vec v, int n, bint stream) noexcept nogil:
+    if dtype == FLOAT64:
+        store(<real*>(y + 8 * at), v, n, stream)
+    elif dtype == FLOAT32:
+        store_float32(y + 4 * at, v, n, stream)
+    elif dtype == FLOAT16:
+        store_float16(y + 2 * at, v, n, stream)
+    else:
+        store_bfloat16(y + 2 * at, v, n, stream)
+
+
+ctypedef fused whole_t:
+    int8_t
+    int32_t
+    uint32_t
+    int64_t
+    uint64_t
+
+
+cdef inline void widen_each(whole_t value, real* to, const char* x, int count) noexcept nogil:
+    cdef int i
+    for i in range(count):
+        memcpy(&value, x + i * sizeof(value), sizeof(value))
+        to[i] = value
+
+
+cdef void widen(real* to, const char* x, int dtype, int count) noexcept nogil:
+    """The rarer types become float64 first, which keeps the loops below few."""
+    cdef int at = 0
+    if dtype == INT8:
+        widen_each[int8_t](0, to, x, count)
+    elif dtype == INT32:
+        widen_each[int32_t](0, to, x, count)
+    elif dtype == UINT32:
+        widen_each[uint32_t](0, to, x, count)
+    elif dtype == INT64:
+        widen_each[int64_t](0, to, x, count)
+    elif dtype == UINT64:
+        widen_each[uint64_t](0, to, x, count)
+    else:
+        while at + LANES <= count:
+            store(to + at, read(x, dtype, at, LANES), LANES, False)
+            at += LANES
+        if at < count:
+            store(to + at, read(x, dtype, at, count - at), LANES, False)
+
+
+cdef struct Patch:
+    # Dense, wherever it now lies.
+    const char* x
+    char* y
+    const real* mean
+    const real* scale
+    Py_ssize_t count, mean_moves, scale_moves
+    bint inverse, streams
+
+
+cdef inline void rescale_vector(
+    const Patch* p, int x_type, int y_type, Py_ssize_t at, int n
+) noexcept nogil:
+    cdef vec x = read(p.x, x_type, at, n)
+    cdef vec mean = load(p.mean + (at & -p.mean_moves), n)
+    cdef vec scale = load(p.scale + (at & -p.scale_moves), n)
+    cdef vec y = multiply_add(x, scale, mean) if p.inverse else (x - mean) * scale
+    write(p.y, y_type, at, y, n, p.streams)
+
+
+cdef inline void rescale_as(Patch p, int x_type, int y_type) noexcept nogil:
+    cdef Py_ssize_t at = 0
+    while at + LANES <= p.count:
+        rescale_vector(&p, x_type, y_type, at, LANES)
+        at += LANES
+    if at < p.count:
+        rescale_vector(&p, x_type, y_type, at, p.count - at)
+
+
+cdef inline void rescale_from(Patch p, int x_type, int y_type) noexcept nogil:
+    if y_type == FLOAT64:
+        rescale_as(p, x_type, FLOAT64)
+    elif y_type == FLOAT32:
+        rescale_as(p, x_type, FLOAT32)
+    elif y_type == FLOAT16:
+        rescale_as(p, x_type, FLOAT16)
+    else:
+        rescale_as(p, x_type, BFLOAT16)
+
+
+cdef void rescale(Patch p, int x_type, int y_type) noexcept nogil:
+    cdef Stage wide
+    if x_type == UINT8:
+        rescale_from(p, UINT8, y_type)
+    elif x_type == FLOAT32:
+        rescale_from(p, FLOAT32, y_type)
+    else:
+        if x_type != FLOAT64:
+            widen(wide.values, p.x, x_type, p.count)
+            p.x = <const char*>wide.values
+        rescale_from(p, FLOAT64, y_type)
+
+
+cdef inline bint is_dense(const Rescaling* r, int operand) noexcept nogil:
+    cdef Py_ssize_t item = r.item[operand]
+    return (
+        (r.inner.size == 1 or r.inner.step[operand] == item)
+        and r.line.step[operand] == item * r.inner.size
+    )
+
+
+cdef void gather(
+    const Rescaling* r, int operand, char* to, const char* source, Py_ssize_t length
+) noexcept nogil:
+    cdef Py_ssize_t item = r.item[operand], step = r.line.step[operand], done = 0, i
+    if operand == X and r.inner.size == 1:
+        done = pick_items(to, source, step, length, item, r.picker)
+    for i in range(r.inner.size):
+        copy_items(
+            to + (done + i) * item, r.inner.size * item,
+            source + done * step + i * r.inner.step[operand], step, length - done, item,
+        )
+
+
+cdef void scatter(const Rescaling* r, char* y, const char* dense, Py_ssize_t length) noexcept nogil:
+    cdef Py_ssize_t item = r.item[Y], i
+    for i in range(r.inner.size):
+        copy_items(
+            y + i * r.inner.step[Y], r.line.step[Y],
+            dense + i * item, r.inner.size * item, length, item,
+        )
+
+
+cdef inline void find_factors(
+    Factors* factors, const Rescaling* r, int operand, const char* source, Py_ssize_t length
+) noexcept nogil:
+    factors.values, factors.moves = factors.buffer.values, 1
+    if r.inner.step[operand] == 0 and r.line.step[operand] == 0:
+        store(factors.buffer.values, splat((<const real*>source)[0]), LANES, False)
+        factors.moves = 0
+    elif is_dense(r, operand):
+        factors.values = <const real*>source
+    elif source != factors.source or length > factors.length:
+        gather(r, operand, <char*>factors.buffer.values, source, length)
+        factors.source, factors.length = source, length
+
+
+cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
+    cdef const Rescaling* r = <const Rescaling*>context
+    cdef Stage x_buffer, y_buffer
+    cdef Factors means, scales
+    cdef Py_ssize_t index[MOST_LOOPS]
+    cdef char* at[4]
+    cdef Py_ssize_t rest = start, length, _
+    cdef bint dense_x = is_dense(r, X), dense_y = is_dense(r, Y)
+    cdef int level, operand
+    cdef Patch p
+
+    means.source = scales.source = NULL
+    means.length = scales.length = 0
+    for level in range(r.rank):
+        rest, index[level] = rest // r.outer[level].size, rest % r.outer[level].size
+
+    for _ in range(start, stop):
+        for operand in range(OPERANDS):
+            at[operand] = r.data[operand]
+            for level in range(r.rank):
+                at[operand] += index[level] * r.outer[level].step[operand]
+        length = min(r.stretch, r.line.size - index[r.along] * r.stretch)
+
+        if not dense_x:
+            gather(r, X, <char*>x_buffer.values, at[X], length)
+            at[X] = <char*>x_buffer.values
+        find_factors(&means, r, MEAN, at[MEAN], length)
+        find_factors(&scales, r, SCALE, at[SCALE], length)
+        p = Patch(
+            at[X], at[Y], means.values, scales.values, length * r.inner.size, means.moves,
+            scales.moves, r.inverse, False,
+        )
+        if not dense_y:
+            p.y = <char*>y_buffer.values
+        elif r.streams:  # whole cache lines only
+            p.streams = (<uintptr_t>p.y | <uintptr_t>(p.count * r.item[Y])) % CACHE_LINE == 0
+        rescale(p, r.x_type, r.y_type)
+        if not dense_y:
+            scatter(r, at[Y], <char*>y_buffer.values, length)
+
+        for level in range(r.rank):
+            index[level] += 1
+            if index[level] < r.outer[level].size:
+                break
+            index[level] = 0
+    if r.streams:
+        finish_streaming()
+
+
+cdef bint is_narrow_table(const Rescaling* r) noexcept:
+    """Whether a patch could take many whole rows, with nothing to gather for each."""
+    return (
+        r.inner.size * WHOLE_LINES <= PATCH and is_dense(r, X) and is_dense(r, Y)
+        and r.line.step[MEAN] == 0 and r.line.step[SCALE] == 0
+    )
+
+
+cdef void arrange(Rescaling* r, Loop* loops, int count) noexcept:
+    """Choose the line, its stretches, and the order of the patches."""
+    cdef int level, operand, nearest = 0
+    r.inner, r.line = loops[0], loops[count > 1]
+    if count > 1 and (r.inner.size < SHORT or is_narrow_table(r)):
+        loops, count = loops + 1, count - 1
+    else:
+        r.inner, r.line = Loop(1, [0, 0, 0, 0]), loops[0]
+    r.stretch = PATCH // r.inner.size // WHOLE_LINES * WHOLE_LINES
+
+    # If x is densest along another loop, that goes first, to use the whole of each line of x.
+    for level in range(1, count):
+        if 0 < abs(loops[level].step[X]) < abs(loops[nearest].step[X]):
+            nearest = level
+    if nearest and abs(r.line.step[X]) >= CACHE_LINE:
+        r.stretch = min(r.stretch, TRANSPOSED_STRETCH)
+    loops[0].size = (r.line.size + r.stretch - 1) // r.stretch
+    for operand in range(OPERANDS):
+        loops[0].step[operand] *= r.stretch
+
+    r.outer[0], r.rank, r.along = loops[nearest], 1, nearest != 0
+    for level in range(count):
+        if level != nearest:
+            r.outer[r.rank] = loops[level]
+            r.rank += 1
+
+
+def run(loops, addresses, int x_type, int x_item, int y_type, int y_item, bint inverse):
+    """`loops` has one or more (size, strides in bytes), innermost in y first, and none is empty.
+
+    Strides and addresses are those of x, y, mean and scale. The last two are aligned float64.
+    """
+    cdef Rescaling r
+    cdef Loop given[MOST_LOOPS]
+    cdef Py_ssize_t values = 1, patches = 1
+    cdef int level, operand, threads
+    for level in range(len(loops)):
+        given[level].size = loops[level][0]
+        given[level].step = loops[level][1]
+        values *= given[level].size
+    for operand in range(OPERANDS):
+        r.data[operand] = <char*><uintptr_t>addresses[operand]
+    r.item = [x_item, y_item, sizeof(real), sizeof(real)]
+    r.x_type, r.y_type, r.inverse = x_type, y_type, inverse
+    # A vector of a half type is a quarter of a cache line, and streaming those took 40% longer.
+    r.streams = y_item > 2 and values * y_item >= STREAMED_BYTES
+    arrange(&r, given, len(loops))
+    r.picker = picker_for(r.line.step[X], x_item)
+    for level in range(r.rank):
+        patches *= r.outer[level].size
+    with nogil:
+        threads = max(min(available_threads(), values // THREAD_VALUES, patches), 1)
+        parallel_for(run_patches, &r, patches, threads)

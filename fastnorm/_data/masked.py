@@ -1,0 +1,43 @@
+"""numpy.ma arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy import ma
+
+from fastnorm._data import plain
+from fastnorm._data.options import Axes, Rescaling, Scoring
+from fastnorm._results import Moments
+
+
+def moments(x: Any, mask: Any, axes: Axes, nan_policy: str) -> Moments:
+    return plain.moments(ma.getdata(x), _valid(x, mask), axes, nan_policy)
+
+
+def zscore(x: Any, mask: Any, given: Moments | None, options: Scoring, out: Any = None) -> Any:
+    y = plain.zscore(ma.getdata(x), _valid(x, mask), given, options, _target(out))
+    return _masked_like(x, y, out)
+
+
+def rescale(x: Any, mean: Any, std: Any, options: Rescaling, out: Any = None) -> Any:
+    return _masked_like(x, plain.rescale(ma.getdata(x), mean, std, options, _target(out)), out)
+
+
+def _valid(x: Any, mask: Any) -> Any:
+    if x.mask is ma.nomask:
+        return mask
+    return ~x.mask if mask is None else ma.getdata(mask) * ~x.mask  # Its type is checked later.
+
+
+def _target(out: Any) -> Any:
+    if out is not None and not ma.isMaskedArray(out):
+        raise TypeError(f"out is a {type(out).__name__}, but must be a masked array, as x is")
+    return None if out is None else out.data
+
+
+def _masked_like(x: Any, y: Any, out: Any) -> Any:
+    if out is None:
+        return ma.MaskedArray(y, x.mask.copy())
+    out.mask = x.mask
+    return out

@@ -1,0 +1,170 @@
+"""Known statistics, applied and undone."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+from fastnorm import _checks
+from fastnorm._data.containers import opened, operand
+from fastnorm._data.labels import Labels
+from fastnorm._data.options import ORDERS, Order, Rescaling, broadcasts, float_type
+from fastnorm._ops.types import Array, ArrayLike, Kind
+
+
+@overload
+def standardize(
+    x: Array[Kind],
+    mean: ArrayLike,
+    std: ArrayLike,
+    *,
+    channel_axis: int | None = None,
+    dtype: object = None,
+    order: Order = "K",
+    out: ArrayLike = None,
+) -> Kind: ...
+@overload
+def standardize(
+    x: ArrayLike,
+    mean: ArrayLike,
+    std: ArrayLike,
+    *,
+    channel_axis: int | None = None,
+    dtype: object = None,
+    order: Order = "K",
+    out: ArrayLike = None,
+) -> Any: ...
+def standardize(
+    x: ArrayLike,
+    mean: ArrayLike,
+    std: ArrayLike,
+    *,
+    channel_axis: int | None = None,
+    dtype: object = None,
+    order: Order = "K",
+    out: ArrayLike = None,
+) -> Any:
+    """``(x - mean) / std``, with known statistics, in float64 arithmetic.
+
+    Any crop, flip or transpose of `x` or `out` is read and written where it lies.
+
+    Parameters
+    ----------
+    x : array
+        Anything that `zscore` takes.
+    mean, std : float or array
+        Each is a scalar; or has the rank of `x`, with each size 1 or that of `x`; or is a vector
+        along `channel_axis`. A labelled one is matched by name. A `std` of 0 counts as 1, a
+        negative one is an error, and NaN gives NaN. They may be on the CPU though `x` is on a
+        GPU; to check a `std` that is on a GPU, the call waits for the device.
+    channel_axis : int, optional
+        The axis of `x` that a vector of statistics runs along.
+    dtype : float type, optional
+        Of the result, which is rounded to it once.
+    order : {"K", "C", "F"}
+        The memory order of a new result. "K" keeps that of `x`.
+    out : array, optional
+        Receives the result, and may be `x`. Not for pandas or Dask.
+
+    Returns
+    -------
+    array
+        Of the kind of `x`, as from `zscore`.
+
+    Examples
+    --------
+    A uint8 image, channels last, becomes float16 planes:
+
+    >>> image = np.full((2, 2, 3), 130, np.uint8).transpose(2, 0, 1)
+    >>> y = fastnorm.standardize(image, [120, 110, 100], 10, channel_axis=0, order="C", dtype="f2")
+    >>> y[:, 0, 0], y.flags.c_contiguous
+    (array([1., 2., 3.], dtype=float16), True)
+    """
+    return _rescale(x, mean, std, channel_axis, dtype, order, out, inverse=False)
+
+
+@overload
+def unstandardize(
+    y: Array[Kind],
+    mean: ArrayLike,
+    std: ArrayLike,
+    *,
+    channel_axis: int | None = None,
+    dtype: object = None,
+    order: Order = "K",
+    out: ArrayLike = None,
+) -> Kind: ...
+@overload
+def unstandardize(
+    y: ArrayLike,
+    mean: ArrayLike,
+    std: ArrayLike,
+    *,
+    channel_axis: int | None = None,
+    dtype: object = None,
+    order: Order = "K",
+    out: ArrayLike = None,
+) -> Any: ...
+def unstandardize(
+    y: ArrayLike,
+    mean: ArrayLike,
+    std: ArrayLike,
+    *,
+    channel_axis: int | None = None,
+    dtype: object = None,
+    order: Order = "K",
+    out: ArrayLike = None,
+) -> Any:
+    """``y * std + mean``, which undoes `standardize`.
+
+    Parameters
+    ----------
+    y : array
+        Anything that `zscore` takes.
+    mean, std, channel_axis, dtype, order, out
+        As in `standardize`. Here too a `std` of 0 counts as 1.
+
+    Returns
+    -------
+    array
+        Of the kind of `y`.
+
+    Examples
+    --------
+    >>> x = [[1, 5], [3, 9]]
+    >>> m = fastnorm.moments(x, axis=1, keepdims=True)
+    >>> fastnorm.unstandardize(fastnorm.zscore(x, axis=1), m.mean, m.std())
+    array([[1., 5.],
+           [3., 9.]])
+    """
+    return _rescale(y, mean, std, channel_axis, dtype, order, out, inverse=True)
+
+
+def _rescale(
+    x: Any, mean: Any, std: Any, channel_axis: Any, dtype: Any, order: Any, out: Any, inverse: bool
+) -> Any:
+    labels, holder = opened(x)
+    options = Rescaling(inverse, _checks.choice(order, "order", ORDERS), float_type(dtype))
+    if channel_axis is not None:
+        channel_axis = _checks.axis(channel_axis, "channel_axis", labels.values.ndim)
+    mean = _statistic(labels, mean, "mean", channel_axis)
+    std = _statistic(labels, std, "std", channel_axis)
+    return labels.restore(
+        holder.rescale(labels.values, mean, std, options, labels.target(out)), out
+    )
+
+
+def _statistic(labels: Labels, given: Any, name: str, channel_axis: int | None) -> Any:
+    """With x's rank."""
+    value = operand(labels.matched(given, name, channel_axis), name, missing=float("nan"))
+    shape, full = tuple(value.shape), tuple(labels.values.shape)
+    if broadcasts(shape, full):
+        return value
+    if not shape:
+        return value.reshape((1,) * len(full))
+    if channel_axis is not None and len(shape) == 1 and not abs(shape[0] - full[channel_axis]) > 0:
+        return value[(None,) * channel_axis + (...,) + (None,) * (len(full) - channel_axis - 1)]
+    raise ValueError(
+        f"{name} has shape {shape}, and the data {full}. It must be a scalar; or a vector, with "
+        "channel_axis to say which axis it runs along; or have the data's rank and each size 1 or "
+        "the data's own, as from moments(..., keepdims=True)"
+    )

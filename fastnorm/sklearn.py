@@ -1,0 +1,132 @@
+"""scikit-learn's StandardScaler on fastnorm's kernels. It needs the extra `sklearn`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy
+from scipy.sparse import issparse
+from sklearn import get_config, preprocessing
+from sklearn.utils.validation import (
+    FLOAT_DTYPES,
+    assert_all_finite,
+    check_array,
+    check_is_fitted,
+    validate_data,
+)
+
+from fastnorm import Moments, moments, standardize, unstandardize
+
+__all__ = ["StandardScaler"]
+
+_EPSILON = numpy.finfo(numpy.float64).eps
+
+
+class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
+    """Give each column zero mean and unit variance, as scikit-learn's class of this name does.
+
+    The parameters, the fitted attributes and the methods are those of
+    `sklearn.preprocessing.StandardScaler`. NaN is left out of the fit and stays NaN, infinity is
+    refused, and a constant column is only centred. Sparse input, sample weights, callbacks and
+    array API dispatch run scikit-learn's own code.
+
+    Parameters
+    ----------
+    copy : bool, default True
+        If false, a writable float array is transformed in place.
+    with_mean : bool, default True
+        Whether to subtract each column's mean.
+    with_std : bool, default True
+        Whether to divide by each column's standard deviation.
+
+    Examples
+    --------
+    >>> from fastnorm.sklearn import StandardScaler
+    >>> scaler = StandardScaler().fit([[1, 5], [3, 5]])
+    >>> scaler.transform([[4, 7]])
+    array([[2., 2.]])
+    """
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> StandardScaler:
+        """Add the rows of `X` to the fit. `y` is ignored."""
+        if self._can_fit(X, sample_weight):
+            self._absorb(X)
+        else:
+            super().partial_fit(X, y, sample_weight)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+        """Fit to `X` and transform it, checking it only once. `y` is ignored."""
+        self._reset()
+        if fit_params or not self._can_fit(X, None):
+            return super().fit_transform(X, y, **fit_params)
+        return self._apply(standardize, self._absorb(X), self.copy)
+
+    def transform(self, X: Any, copy: bool | None = None) -> Any:
+        """Centre and scale `X`. `copy` overrides the scaler's own."""
+        if not _is_dense(X):
+            return super().transform(X, copy)
+        check_is_fitted(self)
+        table = validate_data(self, X, reset=False, dtype=FLOAT_DTYPES, ensure_all_finite=False)
+        _refuse_infinity(table)
+        return self._apply(standardize, table, copy)
+
+    def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
+        """Undo `transform`. `copy` overrides the scaler's own."""
+        if not _is_dense(X):
+            return super().inverse_transform(X, copy)
+        check_is_fitted(self)
+        table = check_array(X, dtype=FLOAT_DTYPES, ensure_all_finite=False)
+        _refuse_infinity(table)
+        return self._apply(unstandardize, table, copy)
+
+    def _can_fit(self, X: Any, sample_weight: Any) -> bool:
+        return (
+            _is_dense(X)
+            and sample_weight is None
+            and not numpy.any(getattr(self, "n_samples_seen_", 0) % 1)  # from earlier weights
+            and not getattr(self, "_skl_callbacks", None)
+        )
+
+    def _absorb(self, X: Any) -> Any:
+        """Fit to more rows, and return them as a checked array."""
+        is_first = not hasattr(self, "n_samples_seen_")
+        self._validate_params()
+        table = validate_data(self, X, reset=is_first, dtype=FLOAT_DTYPES, ensure_all_finite=False)
+        seen = moments(table, axis=0, nan_policy="omit")
+        _refuse_infinity(table, seen)
+        if not is_first:
+            seen = self._moments_so_far() + seen
+
+        count = seen.count
+        mean, var = (numpy.where(count > 0, field, numpy.nan) for field in (seen.mean, seen.var))
+        self.n_samples_seen_ = count[0] if count.min() == count.max() else count
+        self.mean_ = mean if self.with_mean or self.with_std else None
+        self.var_ = self.scale_ = None
+        if self.with_std:
+            # scikit-learn's rule: a variance that rounding could explain counts as none.
+            noise = count * _EPSILON * var + (count * mean * _EPSILON) ** 2
+            self.var_, self.scale_ = var, numpy.where(var <= noise, 1.0, numpy.sqrt(var))
+        return table
+
+    def _moments_so_far(self) -> Moments:
+        zeros = numpy.zeros(self.n_features_in_)
+        fields = [zeros if field is None else field for field in (self.mean_, self.var_)]
+        return Moments((zeros + self.n_samples_seen_).astype(numpy.int64), *fields)
+
+    def _apply(self, function: Any, table: Any, copy: bool | None) -> Any:
+        in_place = not (self.copy if copy is None else copy) and table.flags.writeable
+        mean, std = self.mean_ if self.with_mean else 0, self.scale_ if self.with_std else 1
+        return function(table, mean, std, channel_axis=1, out=table if in_place else None)
+
+
+def _is_dense(X: Any) -> bool:
+    return not issparse(X) and not get_config()["array_api_dispatch"]
+
+
+def _refuse_infinity(table: Any, measured: Moments | None = None) -> None:
+    """An infinity spoils the variance, so scikit-learn's slower search runs only then."""
+    if get_config()["assume_finite"]:
+        return
+    if not numpy.isfinite((measured or moments(table, nan_policy="omit")).var).all():
+        assert_all_finite(table, allow_nan=True, input_name="X")

@@ -1,0 +1,142 @@
+"""Dask arrays on the threaded scheduler."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fastnorm import moments, standardize, unstandardize, zscore
+from tests.data.exact import exact_moments, exact_standardized, exact_zscore, noise
+from tests.support.bounds import assert_same_bits
+
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
+
+CHUNKINGS = [-1, (1, 4, 7), (40, 2, 3), ((0, 13, 0, 0, 27, 0), (4, 0), (0, 1, 6))]
+
+
+def never(*arguments, **options):
+    raise AssertionError("something was computed")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("axis", [0, (0, 2), None], ids=str)
+@pytest.mark.parametrize("chunks", CHUNKINGS, ids=str)
+def test_any_chunking_is_lazy_and_meets_the_bounds(chunks, axis, dtype):
+    x, mask = noise((40, 4, 7), dtype, mean=1e5, gaps=0.2), noise((40, 1, 7), seed=1) > 2
+    x[:, 0], x[1:, 1] = np.nan, 0.1
+    lazy = da.from_array(x, chunks)
+    with dask.config.set(scheduler=never):
+        z = zscore(lazy, axis, 1, "omit", mask=mask)
+    assert (z.chunks, z.dtype) == (lazy.chunks, dtype)
+    exact_zscore(x, axis, 1, "omit", mask=mask).check(z.compute())
+
+    m = moments(lazy, axis=axis, nan_policy="omit", keepdims=True)
+    count, mean, var = exact_moments(x, axis, x == x)
+    assert_array_equal(m.count, count, strict=True)
+    assert_allclose(m.mean, np.nan_to_num(mean), 1e-6)
+    assert_allclose(m.std(), np.sqrt(var), 1e-6, 1e-15)
+
+
+def test_chunks_of_unknown_size():
+    x = noise((50, 6))
+    kept = x[:, 0] > 3
+    kept[10:20] = False
+    lazy, rows = da.from_array(x, (10, 4))[da.from_array(kept, 10)], x[kept]
+    for axis in (0, 1, None):
+        exact_zscore(rows, axis, mask=rows > 2).check(zscore(lazy, axis, mask=lazy > 2).compute())
+        assert_allclose(moments(lazy, axis=axis).mean, rows.mean(axis), 1e-6, strict=False)
+    exact_standardized(rows, x[:1], 2).check(standardize(lazy, x[:1], 2).compute())
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        zscore(lazy, mask=rows > 2)
+
+
+GRAPHS = {
+    "random": lambda x: da.random.default_rng(0).normal(size=x.shape, chunks=x.chunks),
+    "rechunked": lambda x: x.rechunk((7, 2)),
+    "sliced": lambda x: da.concatenate([x[3::2], x[[5, 1, 29]]]),
+    "persisted": lambda x: (x + 1).persist(),
+    "delayed": lambda x: da.vstack(
+        [da.from_delayed(dask.delayed(noise)((4, 6)), (4, 6), "f4")] * 2
+    ),
+    "overlapped": lambda x: x.map_overlap(np.negative, 1, boundary="reflect").cumsum(0),
+    "scored": lambda x: zscore(x, 1),
+}
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_any_graph_may_come_before(graph):
+    lazy = GRAPHS[graph](da.from_array(noise((30, 6)), (8, 3)))
+    x = lazy.compute()
+    exact_zscore(x).check(zscore(lazy).compute())
+    assert_allclose(moments(lazy, axis=0).var, x.var(0), 1e-5)
+
+
+def test_a_chunk_is_loaded_once_for_each_pass():
+    loads = []
+    load = dask.delayed(lambda seed: loads.append(seed) or noise((2, 3), seed=seed))
+    lazy = da.vstack([da.from_delayed(load(seed), (2, 3), "f4") for seed in range(3)])
+    for axis, passes in [(1, 1), (0, 2)]:
+        loads.clear()
+        zscore(lazy, axis).compute()
+        assert sorted(loads) == sorted([0, 1, 2] * passes)
+
+
+def test_the_bits_do_not_depend_on_the_scheduler_and_calls_do_not_collide():
+    lazy = da.from_array(noise((300, 5)), (7, 5))
+    calls = [zscore(lazy), zscore(lazy, ddof=1), zscore(lazy, None), zscore(lazy, mask=lazy > 3)]
+    for together, call in zip(dask.compute(*calls, num_workers=4), calls, strict=True):
+        assert_same_bits(together, call.compute(scheduler="sync"))
+    assert zscore(lazy).name == calls[0].name
+
+
+def test_known_statistics_may_be_lazy_too():
+    x = noise((20, 6))
+    lazy = da.from_array(x, (6, 4))
+    with dask.config.set(scheduler=never):
+        y = standardize(lazy, lazy.rechunk(5).mean(0), x.std(0), channel_axis=1, dtype="float64")
+        back = unstandardize(y, x.mean(0, keepdims=True), lazy.std(0, keepdims=True))
+    assert (y.chunks, y.dtype) == (lazy.chunks, np.float64)
+    assert_allclose(y.compute(), zscore(x), atol=1e-5)
+    assert_allclose(back.compute(), x, atol=1e-5)
+    assert_allclose(standardize(x, lazy.mean(), 1), x - x.mean(), atol=1e-5)
+
+
+def test_masked_chunks():
+    lazy = da.ma.masked_equal(da.from_array(np.array([1, 3, -999]), 1), -999)
+    z = zscore(lazy)
+    assert z.compute().tolist() == [-1, 1, None]
+    assert unstandardize(z, 2, 1).compute().tolist() == [1, 3, None]
+    assert moments(lazy).count == 2
+
+
+def test_inside_xarray():
+    xr = pytest.importorskip("xarray")
+    field = xr.DataArray(noise((12, 5), gaps=0.1), dims=["time", "place"]).chunk(time=5)
+    with dask.config.set(scheduler=never):
+        z = zscore(field, dim="time", nan_policy="omit")
+        y = standardize(field, field.mean("time"), field.std("time"))
+    assert z.chunks == y.chunks == field.chunks
+    exact_zscore(field.values, nan_policy="omit").check(z.values)
+    assert_allclose(y.values, z.values, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3)])
+def test_the_smallest_arrays(shape):
+    lazy = da.ones(shape, chunks=1)
+    assert_array_equal(zscore(lazy, None).compute(), np.zeros(shape), strict=True)
+    assert moments(lazy).count == lazy.size
+
+
+def test_bad_options_are_refused_at_once_and_bad_values_when_computed():
+    lazy = da.from_array(np.array([1, np.nan, 3]), 1)
+    for call, message in [
+        (lambda: zscore(lazy, out=np.empty(3)), "out"),
+        (lambda: zscore(lazy, dtype=int), "dtype"),
+        (lambda: zscore(lazy, mask=[True, False]), "mask"),
+        (lambda: zscore(lazy.astype(complex)), "complex"),
+        (lambda: standardize(lazy, 0, -1), "negative"),
+        (zscore(lazy, nan_policy="raise").compute, "NaN"),
+        (standardize(lazy, 0, -lazy).compute, "negative"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
