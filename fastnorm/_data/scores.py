@@ -77,7 +77,7 @@ def zscore(
         raises ValueError. On a GPU, "raise" waits for the device.
     dim : name or sequence of names, optional
         For xarray, the axes by name, in place of `axis`.
-    mask : array of bool, optional
+    mask : array of bool or int, optional
         True where `x` is valid. It has the rank of `x`, and each size is 1 or that of `x`; a
         labelled one is matched by name. Other positions affect nothing, and give 0.
     dtype : float type, optional
@@ -128,10 +128,14 @@ def moments(
         Anything that `zscore` takes. A Dask array is measured at once, chunk by chunk.
     axis : int, sequence of int or None
         The axes to reduce. None means all.
-    mask, nan_policy, dim
-        As in `zscore`.
+    mask : array of bool or int, optional
+        True where `x` is valid, as in `zscore`.
+    nan_policy : {"propagate", "omit", "raise"}
+        A NaN makes the mean and variance NaN; or is not counted; or raises ValueError.
     keepdims : bool, default False
         Whether the reduced axes stay, with size 1, so that `standardize` can take the fields.
+    dim : name or sequence of names, optional
+        For xarray, the axes by name, in place of `axis`.
 
     Returns
     -------

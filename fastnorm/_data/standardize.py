@@ -51,11 +51,13 @@ def standardize(
     ----------
     x : array
         Anything that `zscore` takes.
-    mean, std : float or array
-        Each is a scalar; or has the rank of `x`, with each size 1 or that of `x`; or is a vector
-        along `channel_axis`. A labelled one is matched by name. A `std` of 0 counts as 1, a
-        negative one is an error, and NaN gives NaN. They may be on the CPU though `x` is on a
-        GPU; to check a `std` that is on a GPU, the call waits for the device.
+    mean : float or array
+        A scalar; or an array with the rank of `x`, and each size 1 or that of `x`; or a vector
+        along `channel_axis`. A labelled one is matched by name. It may be on the CPU though `x`
+        is on a GPU. NaN gives NaN.
+    std : float or array
+        Likewise. 0 counts as 1, and a negative value is an error. To check one that is on a GPU,
+        the call waits for the device.
     channel_axis : int, optional
         The axis of `x` that a vector of statistics runs along.
     dtype : float type, optional
@@ -120,8 +122,18 @@ def unstandardize(
     ----------
     y : array
         Anything that `zscore` takes.
-    mean, std, channel_axis, dtype, order, out
-        As in `standardize`. Here too a `std` of 0 counts as 1.
+    mean : float or array
+        In any of the shapes that `standardize` takes.
+    std : float or array
+        Likewise. Here too, 0 counts as 1.
+    channel_axis : int, optional
+        The axis of `y` that a vector of statistics runs along.
+    dtype : float type, optional
+        Of the result, which is rounded to it once.
+    order : {"K", "C", "F"}
+        The memory order of a new result. "K" keeps that of `y`.
+    out : array, optional
+        Receives the result, and may be `y`. Not for pandas or Dask.
 
     Returns
     -------

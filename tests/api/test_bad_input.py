@@ -54,6 +54,8 @@ BAD_ARRAYS = {
 @each_call
 @pytest.mark.parametrize("kind", BAD_ARRAYS)
 def test_what_is_no_array_of_real_numbers(call, kind):
+    if (call, kind) == ("moments", "masked"):
+        pytest.skip("moments takes numpy.ma; see tests/data")
     spoil, error, reason = BAD_ARRAYS[kind]
     for name in arrays(call):
         refused(call, {name: spoil(CALLS[call][name])}, error, naming(name, reason))

@@ -1,5 +1,7 @@
 """fastnorm.sklearn.StandardScaler against scikit-learn's own."""
 
+import doctest
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -83,6 +85,11 @@ def test_infinity_is_refused_and_changes_nothing():
         with pytest.raises(ValueError, match="infinity"):
             method(x)
     assert (scaler.mean_, x[1]) == (2, 5)
+
+
+def test_the_docstrings_example():
+    (example,) = filter(lambda each: each.examples, doctest.DocTestFinder().find(StandardScaler))
+    assert not doctest.DocTestRunner().run(example).failed
 
 
 def test_copy():
