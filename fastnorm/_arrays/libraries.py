@@ -83,7 +83,8 @@ def contents(obj: Any, name: str, depth: int = 0) -> Iterator[Any]:
 def refuse_mask(obj: object, name: str) -> None:
     mask = getattr(obj, "mask", None)
     is_mask = isinstance(mask, numpy.ndarray | numpy.bool_)
-    if isinstance(obj, numpy.ma.MaskedArray) or (is_mask and numpy.any(mask)):
+    ma = sys.modules.get("numpy.ma")  # NumPy imports it only when asked.
+    if (ma and isinstance(obj, ma.MaskedArray)) or (is_mask and numpy.any(mask)):
         raise TypeError(
             f"{name} has a mask of its own, as in numpy.ma, which would be ignored: pass "
             f"{name}.data, and mask=~numpy.ma.getmaskarray({name}) where it is taken"

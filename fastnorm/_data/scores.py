@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, overload
 
 from fastnorm import _checks
+from fastnorm._data import plain
 from fastnorm._data.containers import opened, operand
 from fastnorm._data.labels import Labels
 from fastnorm._data.options import (
@@ -107,7 +108,7 @@ def zscore(
         _checks.choice(nan_policy, "nan_policy", NAN_POLICIES),
         float_type(dtype),
     )
-    y = holder.zscore(labels.values, _mask_for(labels, mask), None, options, labels.target(out))
+    y = holder.zscore(labels.values, _mask_for(labels, holder, mask), None, options, labels.target(out))
     return labels.restore(y, out)
 
 
@@ -152,7 +153,7 @@ def moments(
     labels, holder = opened(x)
     axes, keeps = _reduced_axes(labels, axis, dim, unset=None), _checks.flag(keepdims, "keepdims")
     policy = _checks.choice(nan_policy, "nan_policy", NAN_POLICIES)
-    found: Moments = holder.moments(labels.values, _mask_for(labels, mask), axes, policy)
+    found: Moments = holder.moments(labels.values, _mask_for(labels, holder, mask), axes, policy)
     if not keeps:
         return found
     shape = list(found.mean.shape)
@@ -169,11 +170,12 @@ def _reduced_axes(labels: Labels, axis: Any, dim: Any, unset: int | None) -> Axe
     return axes_of(axis, labels.values.ndim)
 
 
-def _mask_for(labels: Labels, given: Any) -> Any:
+def _mask_for(labels: Labels, holder: Any, given: Any) -> Any:
     if given is None:
         return None
     mask = operand(labels.matched(given, "mask"), "mask", missing=False)
-    if not broadcasts(mask.shape, shape := tuple(labels.values.shape)):
+    # The front end checks a plain array's, but would see another's too late.
+    if holder is not plain and not broadcasts(mask.shape, shape := labels.values.shape):
         raise ValueError(
             f"mask has shape {tuple(mask.shape)}, but must have the rank of x's shape {shape}, "
             "with each size 1 or x's own"
