@@ -19,7 +19,7 @@ from fastnorm._cpu.kernels.simd cimport (
     load_uint8, load_uint16, multiply_add, real, splat, store, store_bfloat16, store_float16,
     store_float32, vec,
 )
-from fastnorm._cpu.threads cimport available_threads, parallel_for
+from fastnorm._cpu.threads cimport parallel_for, threads_for
 
 
 cdef extern from "simd_gather.h" nogil:
@@ -52,7 +52,6 @@ cdef enum:
     CACHE_LINE = 64
     WHOLE_LINES = 16  # a multiple of this many float32 values fills its cache lines
     TRANSPOSED_STRETCH = 64  # lines of x that must stay cached; a long stride leaves few places
-    THREAD_VALUES = 1 << 15
     STREAMED_BYTES = 8 << 20
 
 
@@ -335,7 +334,7 @@ def run(loops, addresses, int x_type, int x_item, int y_type, int y_item, bint i
     cdef Rescaling r
     cdef Loop given[MOST_LOOPS]
     cdef Py_ssize_t values = 1, patches = 1
-    cdef int level, operand, threads
+    cdef int level, operand
     for level in range(len(loops)):
         given[level].size = loops[level][0]
         given[level].step = loops[level][1]
@@ -351,5 +350,4 @@ def run(loops, addresses, int x_type, int x_item, int y_type, int y_item, bint i
     for level in range(r.rank):
         patches *= r.outer[level].size
     with nogil:
-        threads = max(min(available_threads(), values // THREAD_VALUES, patches), 1)
-        parallel_for(run_patches, &r, patches, threads)
+        parallel_for(run_patches, &r, patches, threads_for(values, patches))
