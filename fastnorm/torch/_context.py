@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from torch import Tensor, get_num_threads, is_grad_enabled, nn, strided
+import torch
+from torch import Tensor, get_num_threads, nn, strided
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 from torch.overrides import has_torch_function_unary
@@ -11,7 +12,6 @@ from fastnorm.torch._internals import (
     count_dispatch_modes,
     in_forward_mode,
     in_jit_trace,
-    in_profiler,
     in_torch_func,
     is_legacy_batchedtensor,
     is_virtual_zero,
@@ -42,17 +42,6 @@ def is_unobserved(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool
     )
 
 
-def is_bare_inference(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Whether a layer may skip the routes, and hand these straight to a CPU kernel."""
-    return (
-        not is_grad_enabled()
-        and is_unobserved(x, weight, bias)
-        and x.is_cpu
-        and x.is_contiguous()
-        and not in_profiler()
-    )
-
-
 def has_function_mode(x: Tensor) -> bool:
     """Whether a mode, such as that of `torch.set_default_device`, asks to be passed each call."""
     return not is_dynamo_compiling() and type(x) in _PLAIN and has_torch_function_unary(x)
@@ -70,7 +59,7 @@ def is_transformed() -> bool:
 
 def is_first_order(dy: Tensor) -> bool:
     """Whether a backward pass wants just one gradient, and will not differentiate it."""
-    return not (is_grad_enabled() or is_transformed() or is_legacy_batchedtensor(dy))
+    return not (torch.is_grad_enabled() or is_transformed() or is_legacy_batchedtensor(dy))
 
 
 def is_plain_backward(dy: Tensor, x: Tensor | None) -> bool:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from fastnorm.torch._arguments import is_widened
 from fastnorm.torch._classes import FORM, Converted, restore
-from fastnorm.torch._context import is_recorded, is_transformed
+from fastnorm.torch._context import is_recorded
 from fastnorm.torch._distributed import group_name
-from fastnorm.torch._internals import member, pair
+from fastnorm.torch._internals import in_torch_func, member, pair
+from fastnorm.torch._kernels import OPERATORS
 from fastnorm.torch._routes import normalize
 from fastnorm.torch._running import running_statistics
+from fastnorm.torch._shortcut import infer
 from fastnorm.torch._spec import CHANNELS_LAST, Spec
 from fastnorm.torch._tracking import batch_norm_of
 
@@ -33,35 +35,29 @@ class Form(NamedTuple):
     adds_one: bool  # the factor is 1 + weight
     moves_channels: bool  # they are moved last to be normalized, and stay last in memory
     then: tuple[str, ...]  # children that the result passes through
+    has_vectors: bool  # rather than shapes such as (C, 1, 1)
+    results: dict[Types, torch.dtype]
     ranks: tuple[int, ...] = ()
-    results: tuple[tuple[Types, torch.dtype], ...] = ()
     keeps_order: bool = False  # a transposed input gives a result that is transposed alike
     synchronizes: bool = False
 
 
-def run(form: Form, layer: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
+def run(form: Form, layer: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
     """What the layer gives for x, as `dtype`."""
     if dtype is not x.dtype:
         x = x.to(torch.promote_types(x.dtype, dtype))
     spec = form.spec
     if spec.kind == "batch" and not spec.frozen:
-        ranks = None
-        if form.synchronizes and layer.training:
-            ranks = group_name(vars(layer)["process_group"])
+        ranks = group_name(layer.process_group) if form.synchronizes and layer.training else None
         y = batch_norm_of(layer, x, None, None, spec.negative_slope, ranks)
     else:
-        weight, bias = _vector(layer, form.weight), _vector(layer, form.bias)
+        weight = None if form.weight is None else member(layer, form.weight)
+        bias = None if form.bias is None else member(layer, form.bias)
+        if not form.has_vectors:
+            weight, bias = (p if p is None else p.flatten() for p in (weight, bias))
         if weight is not None and form.adds_one:
             weight = 1 + weight.to(torch.promote_types(weight.dtype, torch.float32))
-        if spec.frozen:
-            running = running_statistics(*pair(layer, "running_mean", "running_var"), 0.0)
-            y = normalize(spec, x, weight, bias, None, running)
-        elif form.moves_channels:
-            y = normalize(spec, x.movedim(1, -1).contiguous(), weight, bias).movedim(-1, 1)
-        elif form.axis == 1 or x.is_contiguous():
-            y = normalize(spec, x, weight, bias)
-        else:
-            y = _in_memory_order(form, x, weight, bias)
+        y = _normalize(form, layer, x, weight, bias)
     if y.dtype is not dtype:
         y = y.to(dtype)
     for name in form.then:
@@ -69,11 +65,20 @@ def run(form: Form, layer: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
     return y
 
 
-def _vector(layer: nn.Module, name: str | None) -> Tensor | None:
-    if name is None:
-        return None
-    tensor: Tensor = member(layer, name)
-    return tensor if tensor.dim() == 1 else tensor.flatten()
+def _normalize(
+    form: Form, layer: nn.Module, x: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    spec = form.spec
+    if form.moves_channels and not x.is_contiguous(memory_format=torch.channels_last):
+        last = x.movedim(1, -1).contiguous()
+        return normalize(Spec(spec.kind, spec.eps, axis=(-1,)), last, weight, bias).movedim(-1, 1)
+    if form.axis == -1 and not x.is_contiguous():
+        return _in_memory_order(form, x, weight, bias)
+    mean, var = pair(layer, "running_mean", "running_var") if spec.frozen else (None, None)
+    y = infer(OPERATORS[spec.kind], x, weight, bias, spec.eps, spec.groups, (mean, var), form.axis)
+    if y is None:
+        y = normalize(spec, x, weight, bias, None, running_statistics(mean, var, 0.0))
+    return y
 
 
 def _in_memory_order(form: Form, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -87,18 +92,15 @@ def _in_memory_order(form: Form, x: Tensor, weight: Tensor | None, bias: Tensor 
 
 def _result_type(form: Form, layer: nn.Module, x: Tensor) -> torch.dtype | None:
     """The type of the layer's result, or None if the probe has not covered such an input."""
-    if x.is_nested or x.dim() not in form.ranks or form.width not in (None, x.size(form.axis)):
+    if x.is_nested or x.dim() not in form.ranks or form.width not in (None, x.shape[form.axis]):
         return None
     if not (x.is_contiguous() or _has_known_layout(form, x)):
         return None
     # CUDA's autocast widens operators other than batch norm, which a probe on the CPU cannot see.
     if x.is_cuda and form.spec.kind != "batch" and is_widened(x):
         return None
-    types = (x.dtype, None if form.weight is None else member(layer, form.weight).dtype)
-    for known, result in form.results:
-        if known == types:
-            return result
-    return None
+    of_weight = None if form.weight is None else member(layer, form.weight).dtype
+    return form.results.get((x.dtype, of_weight))
 
 
 def _has_known_layout(form: Form, x: Tensor) -> bool:
@@ -119,7 +121,7 @@ class Recognized(Converted):
         if isinstance(x, Tensor) and len(inputs) + len(keywords) == 1:
             if form.synchronizes:
                 return run(form, self, x, x.dtype)
-            if not (is_recorded(x) or is_transformed()):
+            if not (is_recorded(x) or in_torch_func()):
                 dtype = _result_type(form, self, x)
                 if dtype is not None:
                     return run(form, self, x, dtype)

@@ -37,6 +37,8 @@ __all__ = [
 AUTOCASTS_RMS_NORM: bool = torch._C._dispatch_has_kernel_for_dispatch_key(
     "aten::rms_norm", "AutocastCUDA"
 )
+# Some derivatives, such as `sgn`'s, are zeros with no memory behind them.
+is_virtual_zero = Tensor._is_zerotensor
 # The methods that torch's layers compute with.
 COMPUTATION = ("forward", "_apply_instance_norm", "_handle_no_batch_input")
 
@@ -48,11 +50,6 @@ def in_forward_mode() -> bool:
 def count_transforms() -> int:
     """How many of torch.func's transforms enclose this call."""
     return maybe_current_level() or 0
-
-
-def is_virtual_zero(tensor: Tensor) -> bool:
-    """Some derivatives, such as `sgn`'s, are zeros with no memory behind them."""
-    return tensor._is_zerotensor()
 
 
 def group_named(name: Any) -> torch.distributed.ProcessGroup:

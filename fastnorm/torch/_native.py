@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional as nn_functional
 
 from fastnorm.torch._formula import activate
+from fastnorm.torch._internals import count_transforms, in_forward_mode
 from fastnorm.torch._running import Running
 from fastnorm.torch._spec import Spec, grouped, result_type
 
@@ -40,14 +42,29 @@ def forward(
     else:
         (axis,) = spec.axis
         y = _over_last_axes(spec, x.transpose(axis, -1), weight, bias).transpose(axis, -1)
-    return activate(y, spec.activation, spec.negative_slope)
+    return y if spec.activation is None else activate(y, spec.activation, spec.negative_slope)
 
 
 def _over_last_axes(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    shape = [x.size(axis) for axis in range(-len(spec.axis), 0)]
+    shape = list(x.shape[-len(spec.axis) :])
     if spec.kind == "rms":
         return nn_functional.rms_norm(x, shape, weight, spec.eps)
     return nn_functional.layer_norm(x, shape, weight, bias, spec.eps)
+
+
+def serves_torch_func(
+    spec: Spec, weight: Tensor | None, bias: Tensor | None, mask: Tensor | None
+) -> bool:
+    """Whether `recentred` suits the transforms around this call, if there are any.
+
+    torch's norms take their saved statistics for constants beyond the second derivative, and in
+    nested forward mode.
+    """
+    return (
+        not (is_compiling() or in_forward_mode())
+        and 0 < count_transforms() <= 2
+        and has(spec, weight, bias, mask)
+    )
 
 
 def recentred(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -56,13 +73,15 @@ def recentred(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None)
     A norm that subtracts the mean is blind to a shift, so its derivatives are too.
     """
     dtype = result_type(x)
-    wide = torch.promote_types(dtype, torch.float32)
-    x, weight, bias = (t if t is None or t.dtype == wide else t.to(wide) for t in (x, weight, bias))  # type: ignore[assignment]
-    if spec.kind == "group":
+    wide = dtype if dtype is torch.float64 else torch.float32
+    x = x if x.dtype is wide else x.to(wide)
+    weight = weight if weight is None or weight.dtype is wide else weight.to(wide)
+    bias = bias if bias is None or bias.dtype is wide else bias.to(wide)
+    if spec.kind == "layer":
+        x = x - x.detach().mean(spec.axis, keepdim=True)
+    elif spec.kind != "rms":
         shape, axes = grouped(spec, x)
         values = x.reshape(shape)
         x = (values - values.detach().mean(axes, keepdim=True)).reshape(x.shape)
-    elif spec.kind != "rms":
-        x = x - x.detach().mean(grouped(spec, x)[1], keepdim=True)
     y = forward(spec, x, weight, bias, None)
-    return y if dtype == wide else y.to(dtype)
+    return y if dtype is wide else y.to(dtype)

@@ -127,14 +127,14 @@ def _guesses(layer: nn.Module) -> Iterator[Form]:
     then = tuple(name for name, child in _internals.children(layer).items() if child is not None)
     roles = dict.fromkeys(itertools.permutations([*_vectors(layer), None, None], 2))
     roles = {pair: None for pair in roles if set(_vectors(layer)) <= set(pair)}
-    blank = Form(Spec("rms", 0.0), -1, _width(layer), None, None, False, False, then)
+    flat = all(vector.dim() == 1 for vector in _vectors(layer).values())
+    blank = Form(Spec("rms", 0.0), -1, _width(layer), None, None, False, False, then, flat, {})
     for eps in _constants(layer, blank):
         for spec, axis, moves_channels in _norms(layer, eps):
+            placed = blank._replace(spec=spec, axis=axis, moves_channels=moves_channels)
             for (weight, bias), adds_one in itertools.product(roles, (False, True)):
                 if not ((adds_one and weight is None) or (bias and spec.kind == "rms")):
-                    yield Form(
-                        spec, axis, blank.width, weight, bias, adds_one, moves_channels, then
-                    )
+                    yield placed._replace(weight=weight, bias=bias, adds_one=adds_one)
 
 
 def _norms(layer: nn.Module, eps: float) -> Iterator[tuple[Spec, int, bool]]:
@@ -147,7 +147,7 @@ def _norms(layer: nn.Module, eps: float) -> Iterator[tuple[Spec, int, bool]]:
         yield Spec("group", eps, groups=groups), 1, False
     for axis, moves_channels in ((-1, False), (1, True), (1, False)):
         for kind in ("rms", "layer"):
-            yield Spec(kind, eps, axis=(-1 if moves_channels else axis,)), axis, moves_channels
+            yield Spec(kind, eps, axis=(axis,)), axis, moves_channels
 
 
 def _constants(layer: nn.Module, blank: Form) -> list[float]:
@@ -162,15 +162,15 @@ def _constants(layer: nn.Module, blank: Form) -> list[float]:
 def _with_scope(form: Form, layer: nn.Module) -> Form:
     """Add the ranks and types for which the layer has this form, and the layout of its result."""
     ranks = tuple(rank for rank in _RANKS if _agrees(form, layer, rank))
-    results = []
+    results: dict[Types, torch.dtype] = {}
     for types in itertools.product(_FLOATS, _FLOATS if form.weight else _FLOATS[:1]):
         y = _compare(form, layer, ranks[0], 1.0, types, layer.training)
         if y is not None:
-            results.append(((types[0], types[1] if form.weight else None), y.dtype))
+            results[types[0], types[1] if form.weight else None] = y.dtype
     twin, x = _trial(form, layer, ranks[0], 1.0, (torch.float32,) * 2)
     y = _own_forward(twin, x.transpose(0, 1), _Watch()) if form.axis == -1 else None
     keeps_order = y is not None and not y.is_contiguous()
-    return form._replace(ranks=ranks, results=tuple(results), keeps_order=keeps_order)
+    return form._replace(ranks=ranks, results=results, keeps_order=keeps_order)
 
 
 def _agrees(form: Form, layer: nn.Module, rank: int) -> bool:

@@ -24,7 +24,7 @@ from fastnorm.torch._context import (
     is_unobserved,
     needs_torch_operators,
 )
-from fastnorm.torch._internals import count_transforms, in_forward_mode, in_profiler
+from fastnorm.torch._internals import in_profiler
 from fastnorm.torch._running import Running, check_running, update_running
 from fastnorm.torch._spec import Spec, count_values, in_torch_layout, result_type
 
@@ -98,6 +98,8 @@ def _normalize_in_view(
         y = handle_torch_function(normalize, (x,), spec, x, weight, bias, mask, running)
         return y
 
+    if running is None and _native.serves_torch_func(spec, weight, bias, mask):
+        return _native.recentred(spec, x, weight, bias)
     foreign, transformed = needs_torch_operators(x, weight, bias), is_transformed()
     updates = running is not None and not spec.frozen
     if _native.has(spec, weight, bias, mask):
@@ -107,13 +109,10 @@ def _normalize_in_view(
     if running is not None:
         check_running(running, x)
     x = x if transformed else in_torch_layout(x)
-    if mask is None and (transformed or is_dynamo_compiling()):
-        if running is not None and spec.frozen:
-            return _formula.scale_and_shift(spec, x, weight, bias, running)
-        if transformed and not updates and _native.has(spec, weight, bias, None) and _is_shallow():
-            return _native.recentred(spec, x, weight, bias)
-
     given = running if spec.frozen else None
+    if given is not None and mask is None and (transformed or is_dynamo_compiling()):
+        return _formula.scale_and_shift(spec, x, weight, bias, given)
+
     # A tracer cannot follow the formula's collectives.
     if transformed or (foreign and not (spec.process_group and is_recorded(x))):
         statistics = None
@@ -136,11 +135,3 @@ def _normalize_in_view(
         mean, rstd, count = (part[None] if spec.kind == "batch" else part for part in parts)
         update_running(running, mean, rstd, count, spec.eps)
     return y
-
-
-def _is_shallow() -> bool:
-    """Whether torch's own norms have the derivatives that the present transforms can ask for.
-
-    They treat their saved statistics as constants beyond the second, and in nested forward mode.
-    """
-    return not (is_dynamo_compiling() or in_forward_mode()) and count_transforms() <= 2

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from fastnorm.torch._internals import in_jit_trace, member, pair
 from fastnorm.torch._routes import normalize
 from fastnorm.torch._running import running_statistics
+from fastnorm.torch._shortcut import infer
 from fastnorm.torch._spec import Activation, Spec
 
 
@@ -25,6 +26,10 @@ def batch_norm_of(
     weight, bias = pair(layer, "weight", "bias")
     mean, var = pair(layer, "running_mean", "running_var")
     if not layer.training:
+        if mask is None and activation is None:
+            y = infer("batch_norm", x, weight, bias, layer.eps, 0, (mean, var))
+            if y is not None:
+                return y
         spec = Spec("batch", layer.eps, activation, negative_slope, (), 0, mean is not None)
         return normalize(spec, x, weight, bias, mask, running_statistics(mean, var, 0.0))
 

@@ -35,6 +35,8 @@ def test_a_known_form_keeps_its_results_and_their_layout(cls, layout):
         actual, expected = outcome(fast.train(training), x), outcome(plain.train(training), x)
         assert_close(actual, expected, rtol=1e-4, atol=1e-4)
         assert actual["y"].stride() == expected["y"].stride()
+    with torch.no_grad():
+        assert_close(fast(x), plain(x), rtol=1e-4, atol=1e-4, check_stride=True)
     assert runs_on_fastnorm(fast, torch.randn(SHAPE))
 
 

@@ -121,6 +121,25 @@ def test_inference_mode(training):
     assert_agree(fast.state_dict(), model.state_dict())
 
 
+@each_layer
+@torch.no_grad()
+def test_inference_notices_whatever_is_around_it(layer):
+    plain = copy.deepcopy(layer).double().eval()
+    fast, x = converted_twin(plain), torch.randn(SHAPE).double()
+    stack = torch.stack([x, x.square()])
+    assert_agree(torch.vmap(fast)(stack), torch.vmap(plain)(stack))
+    assert_agree(torch.func.jvp(fast, (x,), (x.cos(),)), torch.func.jvp(plain, (x,), (x.cos(),)))
+    assert_agree(fast(TwoTensor(x, -x)).b, plain(-x))
+    assert_agree(fast(x.transpose(0, 2)), plain(x.transpose(0, 2)))
+    if hasattr(torch.jit, "trace"):
+        assert_agree(torch.jit.trace(fast, x)(-x), plain(-x))
+    with Recorder() as recorder:
+        fast(x)
+    assert "fastnorm::norm" in recorder.names
+    with pytest.raises(ValueError, match=r"weight|num_groups|num_features|normalized_shape"):
+        fast(x[:, :3, :, :4].contiguous())
+
+
 def test_the_default_device_is_ignored():
     model, x = every_norm(), torch.randn(SHAPE).double()
     fast = converted_twin(model)

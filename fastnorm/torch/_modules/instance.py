@@ -15,6 +15,7 @@ from fastnorm.torch._internals import AnyInstanceNorm, check_rank, pair, unbatch
 from fastnorm.torch._modules.base import Activated, unless_default
 from fastnorm.torch._routes import normalize
 from fastnorm.torch._running import running_statistics
+from fastnorm.torch._shortcut import infer
 from fastnorm.torch._spec import Activation, Spec
 
 
@@ -153,5 +154,9 @@ class GroupNorm(Activated, nn.GroupNorm, replaces=nn.GroupNorm):
         if isinstance(input, Proxy):
             return self._record(input, mask)
         weight, bias = pair(self, "weight", "bias")
+        if mask is None and self.activation is None:
+            y = infer("group_norm", input, weight, bias, self.eps, self.num_groups)
+            if y is not None:
+                return y
         spec = Spec("group", self.eps, self.activation, self.negative_slope, (), self.num_groups)
         return normalize(spec, autocast(input), weight, bias, mask)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from fastnorm import _core
 from fastnorm.torch._arguments import autocast, autocast_rms, rms_eps, trailing_axes
-from fastnorm.torch._context import is_bare_inference, is_recorded
+from fastnorm.torch._context import is_recorded
 from fastnorm.torch._internals import member, pair
 from fastnorm.torch._modules.base import Activated
 from fastnorm.torch._routes import normalize
+from fastnorm.torch._shortcut import infer
 from fastnorm.torch._spec import Activation, Spec
 
 
@@ -58,16 +58,12 @@ class LayerNorm(_LayerNorm, replaces=nn.LayerNorm):
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalize `input`, leaving out the positions where `mask` is false."""
         weight, bias = pair(self, "weight", "bias")
-        # torch's own layer takes 9 µs for one token, of which the routes alone would use a third.
-        if (
-            mask is None
-            and self.activation is None
-            and is_bare_inference(input, weight, bias)
-            and input.shape[-1:] == self.normalized_shape
-            and self.eps >= 0
-        ):
-            y: Tensor = _core.define("layer_norm", input, weight, bias, eps=self.eps).forward()
-            return y
+        # A weight has the front end check the input's last size.
+        is_plain = mask is None and self.activation is None and weight is not None
+        if is_plain and len(self.normalized_shape) == 1:
+            y = infer("layer_norm", input, weight, bias, self.eps)
+            if y is not None:
+                return y
         if is_recorded(input) and (mask is None or isinstance(input, Proxy)):
             return self._record(input, mask)
         axes = trailing_axes(input, self.normalized_shape)
