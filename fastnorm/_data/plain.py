@@ -6,6 +6,7 @@ from typing import Any
 
 from fastnorm import _core
 from fastnorm._arrays import view
+from fastnorm._data.cpu import image_moments
 from fastnorm._data.options import Axes, Scoring
 from fastnorm._data.rescale import rescale
 from fastnorm._results import Moments
@@ -14,6 +15,9 @@ __all__ = ["moments", "rescale", "zscore"]
 
 
 def moments(x: Any, mask: Any, axes: Axes, nan_policy: str) -> Moments:
+    if mask is None and (exact := image_moments(x, axes)):
+        return exact
+
     def measure(skips_nan: bool) -> Moments:
         return _core.define("mvn", x, axis=axes, mask=mask).moments(skips_nan=skips_nan)
 

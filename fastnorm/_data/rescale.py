@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -12,11 +12,10 @@ from fastnorm._arrays import CPU, Arithmetic, Shape, View, view
 from fastnorm._arrays.libraries import NUMPY
 from fastnorm._arrays.views import share_elements
 from fastnorm._codes import DType
+from fastnorm._data import cpu
 from fastnorm._data.options import Rescaling
 from fastnorm._gpu.walk import Dimension, joined
 
-# The codes of _cpu/kernels/rescale.pxi for the types that DType lacks.
-CPU_ONLY_TYPES = {name: len(DType) + i for i, name in enumerate(["int32", "uint32", "uint64"])}
 
 
 def rescale(x: Any, mean: Any, std: Any, options: Rescaling, out: Any = None) -> Any:
@@ -39,7 +38,7 @@ def rescale(x: Any, mean: Any, std: Any, options: Rescaling, out: Any = None) ->
         operands = source, y, centre, scale
         loops = _loops(shape, *[(each.shape, each.strides) for each in operands])
         if source.device == CPU:
-            _on_cpu(loops, operands, options.inverse)
+            cpu.rescale(loops, operands, options.inverse)
         else:
             with library.activate(source.device):
                 import_module("fastnorm._gpu.rescale").run(loops, operands, options.inverse)
@@ -81,7 +80,7 @@ def _is_aligned(array: View) -> bool:
 def _is_readable(x: View) -> bool:
     if x.device != CPU:
         return x.native and x.dtype != DType.INT64 and _is_aligned(x)
-    if x.spelling in CPU_ONLY_TYPES:
+    if x.spelling in cpu.EXTRA_TYPES:
         return bool(x.obj.dtype.isnative if x.library is NUMPY else not x.obj.is_neg())
     return x.native
 
@@ -113,16 +112,3 @@ def _loops(shape: Shape, *layouts: tuple[Shape, Shape]) -> tuple[Dimension, ...]
     ]
     loops.sort(key=lambda loop: abs(loop.strides[1]))
     return tuple(joined(loops) or [Dimension(1, (0, 0, 0, 0))])
-
-
-def _on_cpu(loops: tuple[Dimension, ...], operands: tuple[View, ...], inverse: bool) -> None:
-    x, y, *_ = operands
-    kernels = _cpu_module(f"kernels.{_cpu_module('driver').current_isa()}_rescale")
-    x_type, addresses = CPU_ONLY_TYPES.get(x.spelling, x.dtype), [o.pointer for o in operands]
-    kernels.run(loops, addresses, x_type, x.itemsize, y.dtype, y.itemsize, inverse)
-
-
-@cache
-def _cpu_module(name: str) -> Any:
-    """Loaded on first use, for the reason that fastnorm._core gives."""
-    return import_module(f"fastnorm._cpu.{name}")

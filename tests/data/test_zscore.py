@@ -123,6 +123,21 @@ def test_tensors():
     assert_allclose(std.numpy(), np.nanstd(x, 0, ddof=1), 1e-6)
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((301, 333, 3), (0, 1)), ((2, 70, 71, 4), (1, 2)), ((3, 49152), 1), ((2, 9000, 2), None)],
+    ids=str,
+)
+def test_the_moments_of_uint8_images_are_exact(device, shape, axis):
+    random = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    for x in (random, random | 254, np.full(shape, 255, np.uint8)):
+        m = moments(device.put(x), axis=axis, keepdims=True)
+        count, mean, var = exact_moments(x, axis, True)
+        assert_array_equal(m.count, count, strict=True)
+        assert_allclose([m.mean, m.var], [mean, var], 1e-15)
+
+
 def test_moments_add_up():
     x = noise((50, 3), np.float64)
     parts = [moments(part, axis=0) for part in np.split(x, [0, 7, 30])]

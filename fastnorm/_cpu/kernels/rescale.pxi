@@ -1,12 +1,11 @@
-"""y = (x - mean) * scale, or x * scale + mean, between arrays of any strides and types.
-
-This file is a whole module, built once for each instruction set. Its arithmetic is float64, so a
-narrower result is rounded once and nothing overflows on the way.
-
-The arrays are crossed a *patch* at a time: a stretch of the `line`, which is y's innermost long
-loop, by all of the short `inner` loop within it, such as a pixel's channels. A patch that is not
-dense in an array passes through a buffer that stays in the L1 cache.
-"""
+# y = (x - mean) * scale, or x * scale + mean, between arrays of any strides and types.
+#
+# It needs FASTNORM_DOUBLE, so that a narrower result is rounded once and nothing overflows on the
+# way.
+#
+# The arrays are crossed a *patch* at a time: a stretch of the `line`, which is y's innermost long
+# loop, by all of the short `inner` loop within it, such as a pixel's channels. A patch that is not
+# dense in an array passes through a buffer that stays in the L1 cache.
 
 from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
@@ -16,7 +15,7 @@ from fastnorm._call cimport (
 )
 from fastnorm._cpu.kernels.simd cimport (
     LANES, finish_streaming, load, load_bfloat16, load_float16, load_float32, load_int16,
-    load_uint8, load_uint16, multiply_add, real, splat, store, store_bfloat16, store_float16,
+    load_uint16, multiply_add, real, splat, store, store_bfloat16, store_float16,
     store_float32, vec,
 )
 from fastnorm._cpu.threads cimport parallel_for, threads_for
@@ -28,6 +27,7 @@ cdef extern from "simd_gather.h" nogil:
         real* values
     ctypedef struct Picker:
         pass
+    vec load_bytes(const void* p, int n)
     Picker picker_for(Py_ssize_t step, int size)
     Py_ssize_t pick_items(
         char* to, const char* source, Py_ssize_t step, Py_ssize_t count, int size, Picker picker
@@ -95,7 +95,7 @@ cdef inline vec read(const char* x, int dtype, Py_ssize_t at, int n) noexcept no
         return load_int16(x + 2 * at, n)
     if dtype == UINT16:
         return load_uint16(x + 2 * at, n)
-    return load_uint8(x + at, n)
+    return load_bytes(x + at, n)
 
 
 cdef inline void write(char* y, int dtype, Py_ssize_t at, vec v, int n, bint stream) noexcept nogil:
@@ -185,7 +185,7 @@ cdef inline void rescale_from(Patch p, int x_type, int y_type) noexcept nogil:
         rescale_as(p, x_type, BFLOAT16)
 
 
-cdef void rescale(Patch p, int x_type, int y_type) noexcept nogil:
+cdef void rescale_patch(Patch p, int x_type, int y_type) noexcept nogil:
     cdef Stage wide
     if x_type == UINT8:
         rescale_from(p, UINT8, y_type)
@@ -278,7 +278,7 @@ cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thre
             p.y = <char*>y_buffer.values
         elif r.streams:  # whole cache lines only
             p.streams = (<uintptr_t>p.y | <uintptr_t>(p.count * r.item[Y])) % CACHE_LINE == 0
-        rescale(p, r.x_type, r.y_type)
+        rescale_patch(p, r.x_type, r.y_type)
         if not dense_y:
             scatter(r, at[Y], <char*>y_buffer.values, length)
 
@@ -326,7 +326,7 @@ cdef void arrange(Rescaling* r, Loop* loops, int count) noexcept:
             r.rank += 1
 
 
-def run(loops, addresses, int x_type, int x_item, int y_type, int y_item, bint inverse):
+def rescale(loops, addresses, int x_type, int x_item, int y_type, int y_item, bint inverse):
     """`loops` has one or more (size, strides in bytes), innermost in y first, and none is empty.
 
     Strides and addresses are those of x, y, mean and scale. The last two are aligned float64.

@@ -1,7 +1,18 @@
 /* Copies items that lie a fixed number of bytes apart. */
 #pragma once
 
-#include "simd.h"
+#include "simd_convert.h"
+
+/* As load_uint8. Straight to float64 takes half the instructions. */
+PRIMITIVE vec load_bytes(const void *p, int n) {
+#if VECTOR_BYTES == 64
+    return _mm512_cvtepi64_pd(_mm512_cvtepu8_epi64(low_16(read_items(p, n, 1))));
+#elif VECTOR_BYTES == 32
+    return _mm256_cvtepi32_pd(_mm_cvtepu8_epi32(low_16(read_items(p, n, 1))));
+#else
+    return load_uint8(p, n);
+#endif
+}
 
 /* Holds a patch, and what pick_items writes beyond it. Five of these fit a 48 KB cache. */
 enum { PATCH = 1024 };
@@ -48,7 +59,9 @@ static Picker picker_for(ptrdiff_t step, int size) {
 PRIMITIVE ptrdiff_t pick_items(char *to, const char *from, ptrdiff_t step, ptrdiff_t count,
                                int size, Picker picker) {
     ptrdiff_t i = 0;
-    for (; picker.items && i + picker.reach <= count; i += picker.items) {
+    if (!picker.items) return 0;
+#pragma GCC unroll 4
+    for (; i + picker.reach <= count; i += picker.items) {
         window v;
         memcpy(&v, from + i * step + picker.start, 16);
         v = pick(v, picker.from);
