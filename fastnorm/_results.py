@@ -97,9 +97,10 @@ class Moments:
         library, shape = op.library, op.x.shape
         var, count = op.small(op.x, "var", shape), op.counts(self.count, "count", shape)
         with op.active():
-            count = library.cast(count, DType.FLOAT64)
-            std = library.xp.sqrt(var * (count / (count - ddof)) if ddof else var)
-            return library.xp.where(count > ddof, std, math.nan)
+            if ddof:
+                count = library.cast(count, DType.FLOAT64)
+                var = var * (count / (count - ddof))
+            return library.xp.where(count > ddof, library.xp.sqrt(var), math.nan)
 
     @property
     def nbytes(self) -> int:

@@ -49,7 +49,10 @@ class Arithmetic(Operands):
         array = self.accept(obj, name, shape, ())
         counts = self.small(array, name, array.shape, DType.INT64)
         if array.device == CPU:  # To look at a GPU's values would be to wait for it.
-            given = counts if array.spelling == "int64" else self.small(array, name, array.shape)
-            if (wrong := (counts < 0) | (counts != given)).any():
+            given, wrong = counts, counts < 0
+            if array.spelling != "int64":
+                given = self.small(array, name, array.shape)
+                wrong = wrong | (counts != given)
+            if self.library.xp.count_nonzero(wrong):
                 _checks.count(given[wrong][0].item(), name)
         return counts if array.shape == shape else self.filled(shape, counts, DType.INT64)

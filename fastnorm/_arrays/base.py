@@ -47,9 +47,9 @@ class Library(ABC):
         """For small arrays. A scalar that arithmetic returned becomes an array again."""
 
     def upload(self, values: Any, device: int) -> Any:
-        """A copy on a GPU of a small array that is on the CPU."""
+        """A copy on a GPU of a NumPy array."""
         with self.activate(device):
-            return self.xp.array(numpy.asarray(values))
+            return self.xp.array(values)
 
     def reciprocal(self, values: Any) -> Any:
         """For small arrays. It is 0 for 0, as the kernels' rstd is."""

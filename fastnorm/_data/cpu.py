@@ -18,7 +18,7 @@ from fastnorm._results import Moments
 # The codes of rescale.pxi for the types that DType lacks.
 EXTRA_TYPES = {name: len(DType) + i for i, name in enumerate(["int32", "uint32", "uint64"])}
 PERIOD = 12  # of bytes.pxi
-LEAST_BYTES = 1 << 14  # in an image, to repay the 0.5 us that adding up its lanes takes
+LEAST_BYTES = 1 << 14  # in an image, to repay the adding up of its lanes
 
 
 def rescale(loops: Sequence[Any], operands: Sequence[View], inverse: bool) -> None:
@@ -26,6 +26,11 @@ def rescale(loops: Sequence[Any], operands: Sequence[View], inverse: bool) -> No
     addresses = x.pointer, y.pointer, mean.pointer, scale.pointer
     x_type = EXTRA_TYPES.get(x.spelling, x.dtype)
     _kernels().rescale(loops, addresses, x_type, x.itemsize, y.dtype, y.itemsize, inverse)
+
+
+def make_scales(std: View, inverse: bool) -> bool:
+    """In place, in a dense float64 array. False if a value is negative."""
+    return bool(_kernels().make_scales(std.pointer, std.obj.size, inverse))
 
 
 def image_moments(x: Any, axes: Axes) -> Moments | None:
@@ -53,10 +58,15 @@ def _as_images(shape: Shape, axes: Axes) -> tuple[Shape, Shape] | None:
 
 
 def _kernels() -> Any:
-    return _module(f"kernels.{_module('driver').current_isa()}_data")
+    return _built_for(_driver().current_isa())
 
 
 @cache
-def _module(name: str) -> Any:
+def _driver() -> Any:
     """Loaded on first use, for the reason that fastnorm._core gives."""
-    return import_module(f"fastnorm._cpu.{name}")
+    return import_module("fastnorm._cpu.driver")
+
+
+@cache
+def _built_for(isa: str) -> Any:
+    return import_module(f"fastnorm._cpu.kernels.{isa}_data")

@@ -3,73 +3,85 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
+import numpy
+
 from fastnorm._arrays import CPU, Arithmetic, Shape, View, view
 from fastnorm._arrays.libraries import NUMPY
-from fastnorm._arrays.views import share_elements
+from fastnorm._arrays.views import Operands, share_elements
 from fastnorm._codes import DType
 from fastnorm._data import cpu
 from fastnorm._data.options import Rescaling
 from fastnorm._gpu.walk import Dimension, joined
 
 
-
 def rescale(x: Any, mean: Any, std: Any, options: Rescaling, out: Any = None) -> Any:
     """`mean` and `std` have x's rank."""
-    arrays = Arithmetic(x, "x")
-    source, library = arrays.x, arrays.library
+    source = view(x, "x")
     shape, dtype = source.shape, source.float_type if options.dtype is None else options.dtype
-    target = None if out is None else arrays.accept_target(out, "out", shape, dtype)
-    centre = _factors(source, mean, "mean", lambda mean: mean + 0.0)
-    scale = _factors(source, std, "std", divisor if options.inverse else _reciprocal)
+    target = None if out is None else Operands(source, "x").accept_target(out, "out", shape, dtype)
+    centre = _beside(source, _float64_copy(mean, "mean"), "mean")
+    scale = _beside(source, scales_of(std, options.inverse), "std")
 
     y = target
     if y is None or not y.native or not _is_aligned(y):
         strides = _dense_strides(shape, source.strides, options.order)
         y = view((target or source).library.empty(shape, strides, dtype, source.device), "y")
     if not _is_readable(source) or (target and _clobbers(y, source)):
-        source = view(arrays.filled(shape, source.obj, source.float_type), "a copy")
+        source = view(
+            Arithmetic(source, "x").filled(shape, source.obj, source.float_type), "a copy"
+        )
 
     if 0 not in shape:
         operands = source, y, centre, scale
-        loops = _loops(shape, *[(each.shape, each.strides) for each in operands])
+        loops = _loops(shape, source.strides, y.strides, centre.shape, scale.shape)
         if source.device == CPU:
             cpu.rescale(loops, operands, options.inverse)
         else:
-            with library.activate(source.device):
+            with source.library.activate(source.device):
                 import_module("fastnorm._gpu.rescale").run(loops, operands, options.inverse)
     if target is None:
         return y.obj
     if y is not target:
-        with arrays.active():
+        with source.library.activate(source.device):
             target.library.assign(target.obj, y.obj)
     target.library.note_write(target.obj)
     return out
 
 
-def divisor(std: Any) -> Any:
-    if (std < 0).any().item():
+def scales_of(std: Any, inverse: bool) -> View:
+    """What to multiply by, where `std` lies. A std of 0 counts as 1."""
+    scales = _float64_copy(std, "std")
+    if scales.device == CPU:
+        is_valid = cpu.make_scales(scales, inverse)  # NumPy would take 10 us over three values.
+    else:
+        with scales.library.activate(scales.device):
+            is_valid = not (scales.obj < 0).any().item()
+            divisor = scales.obj + (scales.obj == 0)
+            scales = view(divisor if inverse else 1 / divisor, "std")
+    if not is_valid:
         raise ValueError("std must not be negative")
-    return std + (std == 0)
+    return scales
 
 
-def _reciprocal(std: Any) -> Any:
-    return 1 / divisor(std)
-
-
-def _factors(x: View, statistic: Any, name: str, formula: Callable[[Any], Any]) -> View:
-    """A new float64 array on x's device, so one that no result can overlap."""
+def _float64_copy(statistic: Any, name: str) -> View:
+    """In C order, and overlapped by no result. On the CPU it is NumPy's."""
     array = view(statistic, name)
-    library, device = array.library, array.device
-    if device not in (CPU, x.device):
-        raise ValueError(f"{name} is on GPU {device}, but must be on the CPU or on x's device")
-    with library.activate(device):
-        values = library.cast(formula(library.cast(array.obj, DType.FLOAT64)), DType.FLOAT64)
-    return view(values if device == x.device else x.library.upload(values, x.device), name)
+    if array.library is NUMPY:
+        return view(array.obj.astype(numpy.float64, "C"), name)
+    copy = Arithmetic(array, name).filled(array.shape, array.obj, DType.FLOAT64)
+    return view(numpy.asarray(copy) if array.device == CPU else copy, name)
+
+
+def _beside(x: View, array: View, name: str) -> View:
+    if array.device == x.device:
+        return array
+    if array.device != CPU:
+        raise ValueError(f"{name} is on GPU {array.device}, but must be on the CPU or with x")
+    return view(x.library.upload(array.obj, x.device), name)
 
 
 def _is_aligned(array: View) -> bool:
@@ -104,11 +116,11 @@ def _dense_strides(shape: Shape, like: Shape, order: str) -> Shape:
 
 
 @lru_cache(maxsize=256)
-def _loops(shape: Shape, *layouts: tuple[Shape, Shape]) -> tuple[Dimension, ...]:
-    """Innermost in y first, with the strides of x, y, mean and scale."""
-    loops = [
-        Dimension(size, tuple(strides[axis] * (sizes[axis] > 1) for sizes, strides in layouts))
-        for axis, size in enumerate(shape)
-    ]
+def _loops(shape: Shape, x: Shape, y: Shape, *statistics: Shape) -> tuple[Dimension, ...]:
+    """Innermost in y first. From the strides of x and y, and the shapes of mean and scale."""
+    loops = []
+    for axis, size in enumerate(shape):
+        steps = [8 * math.prod(own[axis + 1 :]) * (own[axis] > 1) for own in statistics]
+        loops.append(Dimension(size, (x[axis], y[axis], *steps)))
     loops.sort(key=lambda loop: abs(loop.strides[1]))
     return tuple(joined(loops) or [Dimension(1, (0, 0, 0, 0))])

@@ -108,7 +108,9 @@ def zscore(
         _checks.choice(nan_policy, "nan_policy", NAN_POLICIES),
         float_type(dtype),
     )
-    y = holder.zscore(labels.values, _mask_for(labels, holder, mask), None, options, labels.target(out))
+    y = holder.zscore(
+        labels.values, _mask_for(labels, holder, mask), None, options, labels.target(out)
+    )
     return labels.restore(y, out)
 
 

@@ -2,10 +2,11 @@
 #
 # Integers take a quarter of the registers that floats would, and add alike in any order.
 
-from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
-from libc.stdlib cimport calloc, free
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
+from fastnorm._cpu.kernels.simd cimport prefetch
 from fastnorm._cpu.threads cimport parallel_for, threads_for
 
 
@@ -13,13 +14,11 @@ from fastnorm._cpu.threads cimport parallel_for, threads_for
 cdef extern from "simd_convert.h" nogil:
     """
     VECTOR_OF(uint16_t, byte_pairs, VECTOR_BYTES / 2);
-    #define LANE(v, i) (v)[i]
     """
     enum: VECTOR_BYTES
     ctypedef unsigned short byte_pairs
     ctypedef unsigned int uints
     ctypedef unsigned long long uint128 "unsigned __int128"
-    uint64_t lane "LANE"(...)
 
 
 cdef enum:
@@ -27,6 +26,7 @@ cdef enum:
     BLOCK = 3 * VECTOR_BYTES
     MOST_BLOCKS = 256  # whose sum fits 16 bits
     STRIP = MOST_BLOCKS * BLOCK
+    AHEAD = 2048
     BYTES_PER_VALUE = 4  # that take as long as one value of a norm
 
 
@@ -41,28 +41,57 @@ cdef struct Images:
     Sums* sums  # for each strip
 
 
+cdef inline void add_lanes(uint64_t* to, uints first, uints second, uints third) noexcept nogil:
+    """Lanes are 4 bytes apart in a block, so every third has the same place in the period."""
+    cdef uint32_t lanes[48]  # of the widest block
+    cdef uint32_t total
+    cdef int place, i
+    memcpy(lanes, &first, VECTOR_BYTES)
+    memcpy(lanes + VECTOR_BYTES // 4, &second, VECTOR_BYTES)
+    memcpy(lanes + VECTOR_BYTES // 2, &third, VECTOR_BYTES)
+    for place in range(3):
+        total = 0
+        for i in range(BLOCK // PERIOD):
+            total += lanes[3 * i + place]
+        to[4 * place] = total
+
+
+cdef inline void add_halves(uint64_t* to, const uints* whole, const uints* upper) noexcept nogil:
+    """From sums of 32-bit lanes, which may have wrapped, and sums of their upper halves."""
+    add_lanes(
+        to, whole[0] - (upper[0] << 16), whole[1] - (upper[1] << 16), whole[2] - (upper[2] << 16)
+    )
+    add_lanes(to + 2, upper[0], upper[1], upper[2])
+
+
 cdef inline void sum_strip(const uint8_t* x, int size, Sums* sums) noexcept nogil:
-    cdef byte_pairs values[3][2]  # of the even bytes of each vector, and of the odd ones
-    cdef uints squares[3][4]
+    cdef uints values[2][3]  # of the even bytes of each vector, and of the odd ones
+    cdef uints squares[2][3]
+    cdef uints upper[2][3]
     cdef byte_pairs pair, byte
     cdef uints square
     cdef int at = 0, v, odd, i
     memset(values, 0, sizeof(values))
     memset(squares, 0, sizeof(squares))
+    memset(upper, 0, sizeof(upper))
     while at + BLOCK <= size:
         for v in range(3):
+            prefetch(<uintptr_t>x + at + v * VECTOR_BYTES + AHEAD)
             memcpy(&pair, x + at + v * VECTOR_BYTES, VECTOR_BYTES)
             for odd in range(2):
-                byte = (pair >> (8 * odd)) & 0xff
-                values[v][odd] += byte
+                byte = pair & 0xff
+                if odd:
+                    byte = pair >> 8
                 square = <uints>(byte * byte)
-                squares[v][odd] += square & 0xffff
-                squares[v][odd + 2] += square >> 16
+                values[odd][v] += <uints>byte
+                squares[odd][v] += square
+                upper[odd][v] += square >> 16
         at += BLOCK
-    for v in range(3):
-        for i in range(VECTOR_BYTES):
-            sums.of_values[(v * VECTOR_BYTES + i) % PERIOD] += lane(values[v][i % 2], i // 2)
-            sums.of_squares[(v * VECTOR_BYTES + i) % PERIOD] += lane(squares[v][i % 4], i // 4)
+    for odd in range(2):
+        add_halves(sums.of_squares + odd, squares[odd], upper[odd])
+        for v in range(3):
+            upper[odd][v] = values[odd][v] >> 16
+        add_halves(sums.of_values + odd, values[odd], upper[odd])
     for i in range(at, size):
         sums.of_values[i % PERIOD] += x[i]
         sums.of_squares[i % PERIOD] += x[i] * x[i]
@@ -85,7 +114,7 @@ def measure_bytes(
 ):
     """The moments of each image and channel of x[count][pixels][channels]."""
     cdef Py_ssize_t size = pixels * channels, strips = (size + STRIP - 1) // STRIP, at, strip
-    cdef Sums* sums = <Sums*>calloc(count * strips, sizeof(Sums))
+    cdef Sums* sums = <Sums*>malloc(count * strips * sizeof(Sums))
     cdef Images images = Images(<uint8_t*>x, size, strips, sums)
     cdef uint128 total, squares
     cdef int place

@@ -351,3 +351,16 @@ def rescale(loops, addresses, int x_type, int x_item, int y_type, int y_item, bi
         patches *= r.outer[level].size
     with nogil:
         parallel_for(run_patches, &r, patches, threads_for(values, patches))
+
+
+def make_scales(uintptr_t address, Py_ssize_t count, bint inverse):
+    """From float64 standard deviations, in place. False if one is negative."""
+    cdef double* std = <double*>address
+    cdef bint any_negative = False
+    cdef Py_ssize_t i
+    for i in range(count):
+        any_negative |= std[i] < 0
+        std[i] += std[i] == 0
+        if not inverse:
+            std[i] = 1 / std[i]
+    return not any_negative
