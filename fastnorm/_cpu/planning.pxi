@@ -5,7 +5,8 @@
 from libc.stdint cimport uintptr_t
 
 from fastnorm._call cimport (
-    FLOAT16, FLOAT32, FLOAT64, GROUP, IDENTITY, ROW, SAMPLE, UINT8, Buffer, Call, DType, item_size,
+    FLOAT16, FLOAT32, FLOAT64, GROUP, IDENTITY, LEAKY_RELU, ROW, SAMPLE, UINT8, Buffer, Call, DType,
+    item_size,
 )
 from fastnorm._cpu.job cimport (
     ACTIVATED_BFLOAT16, ACTIVATED_FLOAT16, ACTIVATED_REAL, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL,
@@ -116,7 +117,8 @@ cdef bint equip(Work* work) noexcept nogil:
     plan_prefetches(work)
     cdef Call* call = &work.job.call
     cdef Py_ssize_t chunks = work.job.tiling.chunks
-    cdef int threads = threads_for(work.values, max(work.tasks, chunks))
+    cdef int effort = 1 + (call.dy.data != NULL) + (call.activation > LEAKY_RELU)
+    cdef int threads = threads_for(effort * work.values, max(work.tasks, chunks))
     work.threads = threads
     work.share_tiles = threads > 1 and share_waste(chunks, threads) + 0.1 < share_waste(
         work.tasks, threads

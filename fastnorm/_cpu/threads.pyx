@@ -25,13 +25,13 @@ cdef extern from "float_mode.h" nogil:
 
 cdef extern from * nogil:
     """
-    typedef struct { int64_t debt, rests_until, own_share; } Account;
+    typedef struct { int64_t debt, dated, own_share; } Account;
     static __thread Account account;
     """
     # How a calling thread's regions have fared lately, in nanoseconds.
     ctypedef struct Account:
         int64_t debt  # what they have taken beyond one thread's time
-        int64_t rests_until
+        int64_t dated  # when the debt was that
         int64_t own_share  # the time of its work in the last one
     Account account
 
@@ -40,16 +40,17 @@ cdef extern from "<pthread.h>":
     int pthread_atfork(ForkHandler prepare, ForkHandler parent, ForkHandler child)
 
 cdef enum:
-    # A region costs 2 us, in which one thread normalizes about 12,000 values.
+    # A region costs 2 us. A layer norm of 24,000 values takes 7 to 8 us on one thread or on two.
     VALUES_PER_THREAD = 12288
     VALUES_PER_IDLER = 2048  # for each thread that wakes and has nothing to do
 
     # A region ends when all its threads have run, and on busy cores one waits for a time slice of
-    # some milliseconds. An idle machine has such a wait now and then, so a few are forgiven.
-    PATIENCE = 10_000_000
-    PATIENCE_AFTER_REST = 500_000  # enough to wake a sleeping thread
-    REST_PER_WAIT = 64  # which keeps the cost of trying again at a few percent
+    # some milliseconds. An idle machine has such a wait now and then, so a few are forgiven. Beyond
+    # those, the threads rest until their waits are a small share of the time that has passed.
+    PATIENCE = 20_000_000
+    REST_PER_WAIT = 64
     LONGEST_REST = 500_000_000
+    GAIN_DISCOUNT = 4  # on busy cores, what threads gain between waits is another program's loss
 
 openmp_version = OPENMP_VERSION
 
@@ -114,26 +115,24 @@ cdef inline int64_t now() noexcept nogil:
     return time.tv_sec * <int64_t>1_000_000_000 + time.tv_nsec
 
 
+cdef inline bint rests_at(int64_t time) noexcept nogil:
+    account.debt = max(account.debt - (time - account.dated) // REST_PER_WAIT, 0)
+    account.dated = time
+    return account.debt > PATIENCE and may_rest
+
+
 cdef void parallel_for(Body body, void* context, Py_ssize_t count, int threads) noexcept nogil:
     global started
-    cdef Region region = Region(body, context, count, threads, float_mode())
-    cdef int64_t began = now() if threads > 1 else 0
-    if threads <= 1 or (began < account.rests_until and may_rest):
+    if threads <= 1 or rests_at(now()):
         body(context, 0, count, 0)
         return
     if not started:
         started = True
+    cdef Region region = Region(body, context, count, threads, float_mode())
     run_on_team(run_shares, &region, team_size())
-    keep_account(began, threads)
-
-
-cdef void keep_account(int64_t began, int shares) noexcept nogil:
-    """Rest from threads for a while, once they have cost much more than they saved."""
-    cdef int64_t ended = now(), lost = ended - began - account.own_share * shares
-    account.debt = max(account.debt + lost, 0)
-    if account.debt > PATIENCE:
-        account.rests_until = ended + min(lost * REST_PER_WAIT, LONGEST_REST)
-        account.debt = PATIENCE - PATIENCE_AFTER_REST
+    cdef int64_t lost = now() - account.dated - account.own_share * threads
+    account.debt += lost if lost > 0 else lost // GAIN_DISCOUNT
+    account.debt = min(account.debt, PATIENCE + LONGEST_REST // REST_PER_WAIT)
 
 
 cdef void run_shares(void* argument) noexcept nogil:
@@ -170,7 +169,7 @@ def allow_rests(bint allowed):
 
 
 def is_resting():
-    return now() < account.rests_until
+    return rests_at(now())
 
 
 def in_forked_child():

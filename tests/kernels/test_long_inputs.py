@@ -12,7 +12,7 @@ import pytest
 import fastnorm
 from tests.support import reference
 from tests.support.bounds import assert_same_bits
-from tests.support.inputs import F16, F32, FLOATS, noise
+from tests.support.inputs import F16, F32, F64, FLOATS, noise
 from tests.support.problems import LAYOUTS, SIX_NORMS, each, make
 
 pytestmark = pytest.mark.large
@@ -103,6 +103,25 @@ def test_where_a_streamed_output_starts_changes_no_bit(norm, activation, dtype, 
         y, dx = (np.empty(x.size + offset, dtype)[offset:].reshape(shape) for _ in range(2))
         _, stats = forward(x, weight, weight, activation=activation, out=y, return_stats=True)
         return y, *backward(dy, x, stats, weight, weight, activation=activation, out=dx)
+
+    for actual, expected in zip(results(3), results(0), strict=True):
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.cpu_only
+@each("columns", [3, 320, 771, 2048])
+@each("dtype", [F16, F32, F64])
+def test_where_a_streamed_table_starts_changes_no_bit(columns, dtype, device):
+    shape = (2**23 // (columns * dtype.itemsize) + 1, columns)
+    rng = np.random.default_rng(0)
+    x, weight = rng.random(shape, F32).astype(dtype), rng.random(columns)
+
+    def results(offset):
+        memory = np.empty((2, x.size + 64), dtype)
+        starts = [offset + -row.ctypes.data % 64 // dtype.itemsize for row in memory]
+        y, dx = (row[at:][: x.size].reshape(shape) for row, at in zip(memory, starts, strict=True))
+        _, stats = fastnorm.batch_norm(x, weight, weight, training=True, out=y, return_stats=True)
+        return y, *fastnorm.batch_norm_backward(y, x, stats, weight, weight, out=dx)
 
     for actual, expected in zip(results(3), results(0), strict=True):
         assert_same_bits(actual, expected)

@@ -28,11 +28,9 @@ cdef inline void start_column(
 
 cdef inline void visit_cell(
     format_t* form, pass_t* step, Lanes lanes, const Flow* flow, const Walk* walk, Column* column,
-    const Place* row, Py_ssize_t start, int turn, int n,
+    const Place* row, Py_ssize_t i, int n,
 ) noexcept nogil:
-    cdef Py_ssize_t i = start + turn * LANES
     cdef const uint8_t* mask = walk.mask + row.mask_at + i if flow.masked else NULL
-    fetch_inputs(form, step, flow, row.at + start, turn)
     if lanes == OWN_STATISTICS:
         column.c.weight = splat_parameter(walk.weight.array, row.weight_at & walk.weight.moves)
         column.c.bias = splat_parameter(walk.bias.array, row.weight_at & walk.bias.moves)
@@ -68,8 +66,9 @@ cdef inline void visit_columns(
     for turn in range(vectors):
         start_column(step, lanes, &columns[turn], scratch, i + turn * LANES, n)
     for _ in range(block.count):
+        fetch_inputs(form, step, flow, row.at + i, vectors)
         for turn in range(vectors):
-            visit_cell(form, step, lanes, flow, walk, &columns[turn], &row, i, turn, n)
+            visit_cell(form, step, lanes, flow, walk, &columns[turn], &row, i + turn * LANES, n)
         advance(&row, &block.step, 1)
     for turn in range(vectors):
         finish_column(step, flow, &columns[turn], scratch, i + turn * LANES)

@@ -1,7 +1,7 @@
 # The columns family: a vector's lanes lie across groups, so each column gets coefficients and
 # sums of its own in the scratch.
 #
-# Needs storage.pxi, scratch.pxi, walk.pxi, visit.pxi, and BLOCK_ROWS from blocks.pxi.
+# Needs tags.pxi, storage.pxi, scratch.pxi, walk.pxi, streaming.pxi, visit.pxi and blocks.pxi.
 
 from libc.stdint cimport uint8_t
 from libc.string cimport memset
@@ -14,6 +14,7 @@ from fastnorm._cpu.kernels.simd cimport LANES, add_lane_sums, load, real, splat,
 
 cdef enum:
     NARROW = 256  # columns, below which the steps between rows count
+    FOLDED_ROWS = 64  # repay a doubling, whose copies of the coefficients take 50 ns
     GRADIENT_COLUMNS = 512  # whose eight arrays leave room in the first-level cache
 
 
@@ -154,7 +155,7 @@ cdef Py_ssize_t fold_for(Py_ssize_t columns, Py_ssize_t rows) noexcept nogil:
     cdef bint narrow
     while 2 * fold * columns <= TILE_LIMIT:
         narrow = fold * columns < NARROW
-        if rows < fold * (16 if narrow else 128) or not (narrow or fold * columns % 32):
+        if rows < fold * FOLDED_ROWS * (1 if narrow else 2) or not (narrow or fold * columns % 32):
             break
         fold *= 2
     return fold

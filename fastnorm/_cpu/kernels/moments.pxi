@@ -18,7 +18,7 @@ from fastnorm._cpu.kernels.simd cimport DOUBLE_PRECISION, real
 cdef enum:
     ATTEMPTS = 4  # a constant settles in three
     SAMPLE_ROWS = 8  # at least, since a row's channels move together
-    SAMPLED_RUN = 2048  # values of a group with gaps, from which a sample costs less than it saves
+    SAMPLED_VALUES = 2048  # from which a sample, at 0.2 us, costs less than it saves
 
 
 cdef inline double values_in(const Job* job, const Piece* piece) noexcept nogil:
@@ -39,10 +39,10 @@ cdef void sample_pivots(const Job* job, Piece sample, Tile* tile, const Sink* si
     cdef Py_ssize_t length = sample.stop - sample.start, rows, i
     if job.tiling.columns:
         rows = max((SAMPLE_VALUES + length - 1) // length, SAMPLE_ROWS)
-        if sample.rows < 3 * rows:
+        if sample.rows < 3 * rows or sample.rows * length * sample.groups < SAMPLED_VALUES:
             return
         sample.rows, sample.row_step, sample.ahead = rows, sample.rows // rows, 0
-    elif sample.rows * length < SAMPLED_RUN:
+    elif sample.rows * length < SAMPLED_VALUES:
         return
     else:
         sample.stop = sample.start + min(max(length // 32, 2 * SAMPLE_VALUES), length)
@@ -82,13 +82,17 @@ cdef void move_pivots(
 ) noexcept nogil:
     """The rows family sums again only the groups that moved, and the columns family all."""
     cdef Py_ssize_t i
+    cdef real pivot, better
     scratch.again = True
     for i in range(piece.groups):
+        pivot, better = scratch.groups.head[i], tile.mean[i]
+        scratch.groups.head[i] = pivot if scratch.settled[i] else better
+    if job.tiling.columns:
+        clear_sums(job, piece, tile)
+        return
+    for i in range(piece.groups):
         if not scratch.settled[i]:
-            scratch.groups.head[i] = tile.mean[i]
-        if job.tiling.columns or not scratch.settled[i]:
-            tile.sums[i] = Pair(0, 0)
-            tile.count[i] = values_in(job, piece)
+            tile.sums[i], tile.count[i] = Pair(0, 0), values_in(job, piece)
 
 
 cdef bint measure(const Job* job, const Piece* piece, Tile* tile, void* space) noexcept nogil:

@@ -1,7 +1,7 @@
 # The PIVOTS pass: a first guess at each group's mean, for the rows family where every value
 # counts. It averages a few vectors, spread over the group since its channels or ends may differ.
 #
-# Needs format_t, storage.pxi, scratch.pxi and walk.pxi.
+# Needs format_t, storage.pxi, scratch.pxi, walk.pxi and `run_kernel`.
 
 from fastnorm._call cimport GROUP, ROW, Buffer
 from fastnorm._cpu.job cimport Piece

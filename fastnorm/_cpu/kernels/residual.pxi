@@ -1,6 +1,6 @@
 # The ADD pass. It stands apart from the sums because those may be repeated, and total may be x.
 #
-# Needs format_t, storage.pxi and walk.pxi.
+# Needs format_t, storage.pxi, walk.pxi and `run_kernel`.
 
 from fastnorm._call cimport GROUP, Buffer
 from fastnorm._cpu.job cimport Piece

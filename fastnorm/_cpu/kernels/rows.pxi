@@ -1,6 +1,6 @@
 # The rows family: a vector's lanes all belong to one group. It handles any geometry.
 #
-# Needs storage.pxi, scratch.pxi, walk.pxi, and CHAIN from visit.pxi.
+# Needs storage.pxi, scratch.pxi, walk.pxi, streaming.pxi, and CHAIN from visit.pxi.
 
 from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Buffer, Loops
 from fastnorm._cpu.job cimport (

@@ -31,7 +31,7 @@ cdef struct Hand:
     Coefficients c[4]
     Sums sums[4]
     Scratch* scratch
-    Py_ssize_t column, stride
+    Py_ssize_t column, stride, output_ahead
     const uint8_t* mask
     Py_ssize_t mask_moves  # all ones, or 0 where the mask is the same all along
 
@@ -44,19 +44,19 @@ cdef inline void visit_round(
     cdef Lanes lanes = hand.lanes
     cdef bint across = hand.across, sums_columns = pass_t is Gradient and lanes & OWN_WEIGHTS
     cdef Py_ssize_t gap = hand.stride if across else LANES, i, column
-    cdef Py_ssize_t passed = start * ways if across else start, size = output_size(form, flow)
+    cdef Py_ssize_t passed = start * ways if across else start
     cdef const uint8_t* mask
     cdef Coefficients c
     cdef Sums* sums
     cdef vec[4] results
     cdef int turn
+    fetch_inputs(form, step, flow, passed, ways)
     for turn in range(ways):
         i = start if across else start + turn * LANES
         column = hand.column + i
         c = hand.c[turn if across else 0]
         sums = &hand.sums[0 if sums_columns else turn]
         mask = hand.mask + (i & hand.mask_moves) if flow.masked else NULL
-        fetch_inputs(form, step, flow, passed, turn)
         if lanes & OWN_STATISTICS:
             load_statistics(step, &c, &scratch.columns, column, n)
         if lanes == OWN_BOTH:
@@ -77,12 +77,11 @@ cdef inline void visit_round(
     if flow.stream:
         for turn in range(ways):
             write(form, flow.output, start + turn * gap, results[turn], n, True)
-            if pass_t is Apply:
-                fetch(flow.next_other.data, size_of(form, flow.next_other), passed, turn)
     elif flow.writes:
         for turn in range(ways):
             write(form, flow.output, start + turn * gap, results[turn], n, False)
-            fetch(flow.output.data, size, passed + OUTPUT_AHEAD, turn)
+        if ways > 1 or (ways_of(form, step, False) == 1 and n == LANES):  # not at a stretch's end
+            fetch(flow.output.data, output_size(form, flow), passed + hand.output_ahead, ways)
 
 
 cdef inline int ways_of(format_t* form, pass_t* step, bint across) noexcept nogil:
@@ -165,7 +164,7 @@ cdef inline void visit_across(
     cdef bint totals = has_totals(step, hand.lanes, walk)
     cdef Flow usual
     cdef Place[4] places
-    hand.across = True
+    hand.across, hand.output_ahead = True, max(ways * hand.stride, OUTPUT_AHEAD)
     for _ in range(rounds, 0, -1):
         usual = as_usual(step, flow[0])
         usual.stream &= fills_lines(form, flow)
@@ -210,7 +209,7 @@ cdef inline void visit_along(
     cdef bint bursts = ways > 1 and is_usual(step, flow) and (length > CHAIN * LANES or not totals)
     cdef Py_ssize_t longest = CHAIN * LANES * (ways if bursts else 1)
     cdef Py_ssize_t whole = length - n, i = 0, stop
-    hand.across = False
+    hand.across, hand.output_ahead = False, OUTPUT_AHEAD
     take_stretch(step, flow, walk, place, hand, 0)
     while True:
         clear(&hand.sums[0])
@@ -246,9 +245,11 @@ cdef inline bint suits_across(
         return False
     if pass_t is CentredSums or pass_t is GradientSums or length <= SHORT_STRETCH:
         return True
-    # Shared loads save a quarter of a half type's time. Wider types wait for their stores, and
-    # take up to 1.4 times as long when those go to several places.
-    return lanes != ALIKE and output_size(form, flow) == 2
+    # Shared loads save 10 to 25%. Where there are only two, a wide type loses as much by storing
+    # to several places at once.
+    if pass_t is Apply and lanes == OWN_WEIGHTS:
+        return output_size(form, flow) == 2
+    return lanes != ALIKE
 
 
 cdef inline void visit_stretches(

@@ -1,6 +1,6 @@
 # What each pass does to one vector: every formula of the engine, once.
 #
-# Needs format_t, tags.pxi, storage.pxi, activations.pxi and walk.pxi.
+# Needs format_t, tags.pxi, storage.pxi, activations.pxi, scratch.pxi and walk.pxi.
 
 from libc.stdint cimport uint8_t, uintptr_t
 
@@ -21,6 +21,7 @@ cdef struct Flow:
     Buffer x, output, dy, dtotal
     Buffer weight, bias  # where each lane has its own
     Buffer next_x, next_other  # what to prefetch: x, and dy or the residual
+    bint fetches
     bint masked, skips_nan
     bint activated
     Activation activation
@@ -66,6 +67,7 @@ cdef inline Flow start_flow(format_t* form, const Walk* walk) noexcept nogil:
     cdef Flow flow
     flow.x, flow.output = job.source, job.output
     flow.dy, flow.dtotal = job.call.dy, job.call.dtotal
+    flow.fetches = walk.ahead != 0
     flow.next_x = job.call.x
     flow.next_other = job.call.residual if job.call.residual.data else (
         job.call.dy if job.call.dy.data else job.call.x
@@ -141,18 +143,23 @@ cdef inline void fold_weight(Coefficients* c) noexcept nogil:
     c.rstd = c.rstd * c.weight
 
 
-cdef inline void fetch(const void* array, Py_ssize_t size, Py_ssize_t at, int turn) noexcept nogil:
-    """Of several neighbouring vectors, numbered by `turn`, one in each line asks."""
-    if turn * LANES * size % LINE == 0:
-        prefetch(<uintptr_t>array + (at + turn * LANES) * size)
+cdef inline void fetch(
+    const void* array, Py_ssize_t size, Py_ssize_t at, int vectors
+) noexcept nogil:
+    """Of several neighbouring vectors, one in each line asks."""
+    cdef int turn
+    for turn in range(vectors):
+        if turn * LANES * size % LINE == 0:
+            prefetch(<uintptr_t>array + (at + turn * LANES) * size)
 
 
 cdef inline void fetch_inputs(
-    format_t* form, pass_t* step, const Flow* flow, Py_ssize_t at, int turn
+    format_t* form, pass_t* step, const Flow* flow, Py_ssize_t at, int vectors
 ) noexcept nogil:
-    fetch(flow.next_x.data, size_of(form, flow.next_x), at, turn)
-    if pass_t is GradientSums or pass_t is Gradient:
-        fetch(flow.next_other.data, size_of(form, flow.next_other), at, turn)
+    if flow.fetches:
+        fetch(flow.next_x.data, size_of(form, flow.next_x), at, vectors)
+        if pass_t is GradientSums or pass_t is Gradient or (pass_t is Apply and flow.stream):
+            fetch(flow.next_other.data, size_of(form, flow.next_other), at, vectors)
 
 
 cdef inline vec visit(

@@ -1,20 +1,19 @@
 # How the two families describe memory to the kernels. A family knows the geometry and no format;
 # a kernel knows one format and one pass, and of the geometry only what a Stretches says.
 #
-# Needs storage.pxi and scratch.pxi. `run_kernel` is the includer's: it picks the kernel for a walk.
+# Needs storage.pxi and scratch.pxi.
 
-from libc.stdint cimport uint8_t, uintptr_t
+from libc.stdint cimport uint8_t
 
-from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Buffer, Call, Loops, item_size
+from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Buffer, Call, Loops
 from fastnorm._cpu.job cimport (
-    APPLY, CENTRED_SUMS, GRADIENT, LINE, MIXED, PADDED, PIVOTS, Format, Job, Pair, Pass, Piece,
-    Sink,
+    CENTRED_SUMS, MIXED, PADDED, PIVOTS, Format, Job, Pair, Pass, Piece, Sink,
 )
-from fastnorm._cpu.kernels.simd cimport DOUBLE_PRECISION, real, splat
+from fastnorm._cpu.kernels.simd cimport DOUBLE_PRECISION, real, splat, vec
 
 cdef enum:
     MOST_PICKS = 16
-    CUT_BYTES = 1024  # in a shorter stretch, ragged ends cost more than whole lines save
+    ABSENT_VECTORS = PADDED // 2  # PADDED values, even with two lanes
 
 
 # What differs between the lanes of a vector. Each of these is a bit.
@@ -59,9 +58,10 @@ cdef struct Walk:
     Py_ssize_t pick_at[MOST_PICKS]
 
 
-cdef real ONES[PADDED]
-cdef real ZEROS[PADDED]
-fill(ONES, splat(1), PADDED)
+# Absent parameters. A vector's alignment keeps their loads from straddling lines.
+cdef vec ONES[ABSENT_VECTORS]
+cdef vec ZEROS[ABSENT_VECTORS]
+fill(<real*>ONES, splat(1), PADDED)
 
 
 cdef inline Parameter parameter_or(Buffer given, real* absent) noexcept nogil:
@@ -76,8 +76,8 @@ cdef inline void start_walk(
     walk.form = job.source_format if step == CENTRED_SUMS or step == PIVOTS else job.format
     if DOUBLE_PRECISION and job.single:
         walk.form = MIXED
-    walk.weight = parameter_or(call.weight, ONES)
-    walk.bias = parameter_or(call.bias, ZEROS)
+    walk.weight = parameter_or(call.weight, <real*>ONES)
+    walk.bias = parameter_or(call.bias, <real*>ZEROS)
     walk.mask = call.mask
     walk.scratch = <Scratch*>sink.scratch
     walk.group_sums, walk.counts, walk.weight_sums = sink.groups, sink.count, sink.weights
@@ -125,40 +125,3 @@ cdef inline void trim(
     stretches.first.mask_at += skipped if walk.mask_per_lane else 0
     stretches.column += skipped
     stretches.length = length
-
-
-cdef inline void hand_over(const Walk* walk, Stretches* stretches) noexcept nogil:
-    stretches.stream = False
-    if walk.job.stream and (walk.step == APPLY or walk.step == GRADIENT):
-        stream_whole_lines(walk, stretches)
-    else:
-        run_kernel(walk, stretches)
-
-
-cdef void stream_whole_lines(const Walk* walk, Stretches* stretches) noexcept nogil:
-    """Only whole lines may bypass the cache, so long stretches are cut where lines begin."""
-    cdef uintptr_t output = <uintptr_t>walk.job.output.data
-    cdef Py_ssize_t size = item_size(walk.job.output.dtype), length = stretches.length, head, body
-    stretches.stream = (
-        output + stretches.first.at * size | stretches.step.at * size | length * size
-    ) % LINE == 0
-    # A cut depends on the output's address, so it must not reorder a sum.
-    cdef bint may_cut = walk.lanes & OWN_WEIGHTS or walk.weight_sums == NULL
-    if stretches.stream or not may_cut or length * size < CUT_BYTES:
-        run_kernel(walk, stretches)
-        return
-    cdef Stretches part
-    cdef Py_ssize_t i, j
-    cdef Py_ssize_t[3] lengths
-    for i in range(stretches.count):
-        part = stretches[0]
-        advance(&part.first, &part.step, i)
-        part.count, part.length = 1, 0
-        head = (-(output + part.first.at * size) & (LINE - 1)) // size
-        body = ((length - head) * size & -LINE) // size
-        lengths[:] = [head, body, length - head - body]
-        for j in range(3):
-            trim(walk, &part, part.length, lengths[j])
-            part.stream = j == 1
-            if part.length:
-                run_kernel(walk, &part)
