@@ -35,7 +35,7 @@ struct Projection {
 
 // `sums` include the weight. Given sums do not; theirs is the same for a whole statistic.
 template <class Real>
-INLINE Projection projection_of(Sums sums, const Call& call, const Job& job) {
+INLINE Projection projection_of(Sums sums, const Call& call, const TeamJob& job) {
   const Index at = job.origin[0].of[STATISTIC];
   if (variant::given) {
     const double weight = Affine<Real>(call, job).weight[0] / HEADROOM;
@@ -56,18 +56,18 @@ template <class Real>
 struct Scalers {
   Scaler<Real> of[WIDEST];
 
-  INLINE Scalers(const Call& call, const Job& job) {
+  INLINE Scalers(const Call& call, const TeamJob& job) {
     if (!moves(STATISTIC)) load(call, job, Place{});
   }
 
-  INLINE void move_to(const Call& call, const Job& job, const Place& place) {
+  INLINE void move_to(const Call& call, const TeamJob& job, const Place& place) {
     if (moves(STATISTIC)) load(call, job, place);
   }
 
   INLINE Real normalize(Real x, int i) const { return of[spreads(STATISTIC) ? i : 0].normalize(x); }
 
  private:
-  INLINE void load(const Call& call, const Job& job, const Place& place) {
+  INLINE void load(const Call& call, const TeamJob& job, const Place& place) {
     UNROLLED(i, spreads(STATISTIC) ? variant::width : 1) {
       const Index at = offset_of(STATISTIC, job, place, i);
       of[i].set(variant::centred ? call.mean[at] : 0, call.rstd[at]);
@@ -81,8 +81,8 @@ struct Terms {
   Real h[MOST_VALUES], g[MOST_VALUES];
 
   // The load step.
-  INLINE Terms(Scalers<Real>& scalers, Affine<Real>& affine, const Call& call, const Job& job,
-               const Tile& tile) {
+  INLINE Terms(Scalers<Real>& scalers, Affine<Real>& affine, const Call& call, const TeamJob& job,
+               const PackTile& tile) {
     load_tile(h, call.x, variant::x, job, tile);
     load_tile(g, call.dy, variant::dy, job, tile);
     UNROLLED(k, variant::packs) {
@@ -99,7 +99,8 @@ struct Terms {
     zero_invalid(g, tile);
   }
 
-  INLINE void weigh(Affine<Real>& affine, const Call& call, const Job& job, const Tile& tile) {
+  INLINE void weigh(Affine<Real>& affine, const Call& call, const TeamJob& job,
+                    const PackTile& tile) {
     UNROLLED(k, variant::packs) {
       affine.move_to(call, job, tile.at[k]);
       UNROLLED(i, variant::width) g[slot(k, i)] *= affine.weight[i];
@@ -107,7 +108,7 @@ struct Terms {
     if (variant::masked) zero_invalid(g, tile);
   }
 
-  INLINE Sums sums(const Tile& tile, int cell) const {
+  INLINE Sums sums(const PackTile& tile, int cell) const {
     Real of_g[2] = {}, of_gh[2] = {};  // two chains of at most 16
     UNROLLED(k, variant::packs) UNROLLED(i, items_in_pack()) {
       const int j = slot(k, cell + i), chain = (k * items_in_pack() + i) % 2;
@@ -139,7 +140,7 @@ struct Slope {
 // The store step. g must include the weight.
 template <class Real>
 INLINE void store_dx(Terms<Real>& terms, const Slope<Real>* slopes, const Call& call,
-                     const Job& job, const Tile& tile) {
+                     const TeamJob& job, const PackTile& tile) {
   Real* dx = terms.g;
   UNROLLED(k, variant::packs) UNROLLED(i, variant::width) {
     dx[slot(k, i)] = slopes[cell_of(i)].dx(terms.g[slot(k, i)], terms.h[slot(k, i)]);
@@ -186,8 +187,8 @@ KERNEL backward_held(const Call call, const Walk walk) {
   ColumnSums<Real> columns;
 
   for (int round = 0; round < rounds; ++round) {
-    Job job;
-    Tile tile;
+    TeamJob job;
+    PackTile tile;
     find_job(job, walk, Index(blockIdx.x) * rounds + round);
     find_tile(tile, call, walk, job, 0);
     Scalers<Real> scalers(call, job);
@@ -215,7 +216,7 @@ KERNEL backward_held(const Call call, const Walk walk) {
 // The sums include the weight only where it moves.
 template <class Real>
 KERNEL chunk_sums(const Call call, const Walk walk) {
-  Job job;
+  TeamJob job;
   Sums sums[WIDEST];
   find_job(job, walk, blockIdx.x);
   UNROLLED(c, cells_in_pack()) sums[c] = {};
@@ -223,7 +224,7 @@ KERNEL chunk_sums(const Call call, const Walk walk) {
   Affine<Real> affine(call, job);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
-    Tile tile;
+    PackTile tile;
     find_tile(tile, call, walk, job, first);
     Terms<Real> terms(scalers, affine, call, job, tile);
     if (moves(WEIGHT)) terms.weigh(affine, call, job, tile);
@@ -238,7 +239,7 @@ KERNEL chunk_sums(const Call call, const Walk walk) {
 
 // The job's partial sums, each times its weight if the variant has one.
 template <class Real>
-INLINE Sums sum_partials(const Call& call, const Walk& walk, const Job& job) {
+INLINE Sums sum_partials(const Call& call, const Walk& walk, const TeamJob& job) {
   constexpr int CHAIN = 32;  // two levels, because even float64 drifts over a long chain
   Sums total = {};
   for (Index first = member(); first < job.end; first += CHAIN * variant::members) {
@@ -263,7 +264,7 @@ INLINE Sums sum_partials(const Call& call, const Walk& walk, const Job& job) {
 // Each cell is a statistic.
 template <class Real>
 KERNEL merge_sums(const Call call, const Walk walk) {
-  Job job;
+  TeamJob job;
   find_job(job, walk, blockIdx.x);
   const Sums sums = sum_partials<Real>(call, walk, job);
   if (!job.leads) return;
@@ -276,7 +277,7 @@ KERNEL merge_sums(const Call call, const Walk walk) {
 // Each cell is a weight.
 template <class Real>
 KERNEL merge_parameters(const Call call, const Walk walk) {
-  Job job;
+  TeamJob job;
   find_job(job, walk, blockIdx.x);
   const Sums sums = sum_partials<Real>(call, walk, job);
   if (!job.leads) return;
@@ -286,7 +287,7 @@ KERNEL merge_parameters(const Call call, const Walk walk) {
 
 template <class Real>
 KERNEL input_gradient(const Call call, const Walk walk) {
-  Job job;
+  TeamJob job;
   Slope<Real> slopes[WIDEST];
   find_job(job, walk, last_block_first());
   UNROLLED(c, cells_in_pack()) {
@@ -299,7 +300,7 @@ KERNEL input_gradient(const Call call, const Walk walk) {
   Affine<Real> affine(call, job);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
-    Tile tile;
+    PackTile tile;
     find_tile(tile, call, walk, job, first);
     Terms<Real> terms(scalers, affine, call, job, tile);
     terms.weigh(affine, call, job, tile);

@@ -3,7 +3,7 @@
 
 // The load step: x, or the stored total of x and a residual.
 template <class Real>
-INLINE void load_input(Real* values, const Call& call, const Job& job, const Tile& tile) {
+INLINE void load_input(Real* values, const Call& call, const TeamJob& job, const PackTile& tile) {
   if (variant::residual != ABSENT) {
     load_tile(values, call.x, variant::x, job, tile);
     add_tile(values, call.residual, variant::residual, job, tile);
@@ -19,7 +19,7 @@ INLINE void load_input(Real* values, const Call& call, const Job& job, const Til
 // The store step: scale and shift, activate, mask.
 template <class Real>
 INLINE void store_output(Real* values, const Scaler<Real>* scalers, Affine<Real>& affine,
-                         const Call& call, const Job& job, const Tile& tile) {
+                         const Call& call, const TeamJob& job, const PackTile& tile) {
   UNROLLED(k, variant::packs) {
     affine.move_to(call, job, tile.at[k]);
     UNROLLED(i, variant::width) {
@@ -33,8 +33,8 @@ INLINE void store_output(Real* values, const Scaler<Real>* scalers, Affine<Real>
 
 template <class Real>
 KERNEL forward_held(const Call call, const Walk walk) {
-  Job job;
-  Tile tile;
+  TeamJob job;
+  PackTile tile;
   Real values[MOST_VALUES];
   find_job(job, walk, blockIdx.x);
   find_tile(tile, call, walk, job, 0);
@@ -51,13 +51,13 @@ KERNEL forward_held(const Call call, const Walk walk) {
 
 template <class Real>
 KERNEL chunk_moments(const Call call, const Walk walk) {
-  Job job;
+  TeamJob job;
   Moments moments[WIDEST];
   find_job(job, walk, blockIdx.x);
   UNROLLED(c, cells_in_pack()) moments[c] = {};
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
-    Tile tile;
+    PackTile tile;
     Real values[MOST_VALUES];
     find_tile(tile, call, walk, job, first);
     load_input(values, call, job, tile);
@@ -78,7 +78,7 @@ KERNEL chunk_moments(const Call call, const Walk walk) {
 // there are none.
 template <class Real>
 KERNEL merge_moments(const Call call, const Walk walk) {
-  Job job;
+  TeamJob job;
   Moments moments = {};
   find_job(job, walk, blockIdx.x);
   for (Index item = member(); item < job.end; item += variant::members) {
@@ -93,7 +93,7 @@ KERNEL merge_moments(const Call call, const Walk walk) {
 
 template <class Real>
 KERNEL normalize(const Call call, const Walk walk) {
-  Job job;
+  TeamJob job;
   Scaler<Real> scalers[WIDEST];
   find_job(job, walk, last_block_first());
   UNROLLED(c, cells_in_pack()) {
@@ -108,7 +108,7 @@ KERNEL normalize(const Call call, const Walk walk) {
   Affine<Real> affine(call, job);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
-    Tile tile;
+    PackTile tile;
     Real values[MOST_VALUES];
     find_tile(tile, call, walk, job, first);
     load_input(values, call, job, tile);
@@ -119,12 +119,12 @@ KERNEL normalize(const Call call, const Walk walk) {
 // The weight is the scale, and the bias the shift.
 template <class Real>
 KERNEL requantize(const Call call, const Walk walk) {
-  Job job;
+  TeamJob job;
   find_job(job, walk, blockIdx.x);
   Affine<float> affine(call, job);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
-    Tile tile;
+    PackTile tile;
     int levels[MOST_VALUES];
     float values[MOST_VALUES];
     find_tile(tile, call, walk, job, first);

@@ -54,7 +54,7 @@ INLINE bool is_gap(Real value) {
 
 // The moments of one of the tile's cells. Its invalid values must be 0.
 template <class Real>
-INLINE Moments tile_moments(const Real* values, const Tile& tile, int cell) {
+INLINE Moments tile_moments(const Real* values, const PackTile& tile, int cell) {
   int count = tile.count(cell);
   values += cell;
   UNROLLED(k, variant::packs) UNROLLED(i, items_in_pack()) count -= is_gap(values[slot(k, i)]);

@@ -79,14 +79,14 @@ INLINE Place item_place(const Walk& walk, Index item) {
 }
 
 // A team without a job repeats the first with no items, because sums need every thread.
-struct Job {
+struct TeamJob {
   bool leads;        // this thread writes what the team has found
   Index partial;     // where, in a plane of partial sums
   Index first, end;  // items
   Place origin[WIDEST];
 };
 
-INLINE void find_job(Job& job, const Walk& walk, Index turn) {
+INLINE void find_job(TeamJob& job, const Walk& walk, Index turn) {
   const Index wanted = turn * walk.teams + team();
   const bool active = team() < walk.teams && wanted < walk.jobs;
   const Index index = active ? wanted : 0;
@@ -103,14 +103,14 @@ INLINE void find_job(Job& job, const Walk& walk, Index turn) {
 INLINE Index last_block_first() { return gridDim.x - 1 - blockIdx.x; }
 
 // The offset in `operand` of value i of the pack at `place`.
-INLINE Index offset_of(int operand, const Job& job, const Place& place, int i = 0) {
+INLINE Index offset_of(int operand, const TeamJob& job, const Place& place, int i = 0) {
   if (is_packed(operand)) return job.origin[0].of[operand] + place.of[operand] + i;
   return job.origin[spreads(operand) ? cell_of(i) : 0].of[operand] + place.of[operand];
 }
 
 // The values of `operand` that go with the pack at `place`.
 template <class Real>
-INLINE void gather(Real* values, const void* array, int type, int operand, const Job& job,
+INLINE void gather(Real* values, const void* array, int type, int operand, const TeamJob& job,
                    const Place& place) {
   if (is_packed(operand)) {
     const Index at = offset_of(operand, job, place);
@@ -130,7 +130,7 @@ INLINE int slot(int k, int i = 0) { return k * variant::width + i; }
 
 // A pack past the job's end reads item 0 instead, so that no load waits behind a branch. Where
 // tiles are `whole`, only a team without a job has such packs, and its sums are never used.
-struct Tile {
+struct PackTile {
   Place at[MOST_PACKS];
   bool inside[MOST_PACKS];
   unsigned long long unmasked;  // a bit for each slot
@@ -150,7 +150,8 @@ struct Tile {
   }
 };
 
-INLINE void find_tile(Tile& tile, const Call& call, const Walk& walk, const Job& job, Index first) {
+INLINE void find_tile(PackTile& tile, const Call& call, const Walk& walk, const TeamJob& job,
+                      Index first) {
   tile.unmasked = 0;
   UNROLLED(k, variant::packs) {
     const Index item = first + (k * variant::members + member()) * items_in_pack();
@@ -166,22 +167,24 @@ INLINE void find_tile(Tile& tile, const Call& call, const Walk& walk, const Job&
 }
 
 template <class Real>
-INLINE void load_tile(Real* values, const void* array, int type, const Job& job, const Tile& tile) {
+INLINE void load_tile(Real* values, const void* array, int type, const TeamJob& job,
+                      const PackTile& tile) {
   UNROLLED(k, variant::packs) {
     load_pack(values + slot(k), array, type, offset_of(DATA, job, tile.at[k]), variant::width);
   }
 }
 
 template <class Real>
-INLINE void add_tile(Real* values, const void* array, int type, const Job& job, const Tile& tile) {
+INLINE void add_tile(Real* values, const void* array, int type, const TeamJob& job,
+                     const PackTile& tile) {
   Real addend[MOST_VALUES];
   load_tile(addend, array, type, job, tile);
   UNROLLED(j, slot(variant::packs)) values[j] += addend[j];
 }
 
 template <class Real>
-INLINE void store_tile(const Real* values, void* array, int type, const Job& job,
-                       const Tile& tile) {
+INLINE void store_tile(const Real* values, void* array, int type, const TeamJob& job,
+                       const PackTile& tile) {
   UNROLLED(k, variant::packs) {
     if (!tile.inside[k]) continue;
     store_pack(values + slot(k), array, type, offset_of(DATA, job, tile.at[k]), variant::width);
@@ -189,7 +192,7 @@ INLINE void store_tile(const Real* values, void* array, int type, const Job& job
 }
 
 template <class Real>
-INLINE void zero_invalid(Real* values, const Tile& tile) {
+INLINE void zero_invalid(Real* values, const PackTile& tile) {
   UNROLLED(k, variant::packs) UNROLLED(i, variant::width) {
     if (!tile.valid(k, i)) values[slot(k, i)] = 0;
   }
@@ -200,18 +203,18 @@ template <class Real>
 struct Affine {
   Real weight[WIDEST], bias[WIDEST];
 
-  INLINE Affine(const Call& call, const Job& job) {
+  INLINE Affine(const Call& call, const TeamJob& job) {
     if (!moves(WEIGHT)) load(call, job, Place{});
   }
 
-  INLINE void move_to(const Call& call, const Job& job, const Place& place) {
+  INLINE void move_to(const Call& call, const TeamJob& job, const Place& place) {
     if (moves(WEIGHT)) load(call, job, place);
   }
 
   INLINE Real apply(Real h, int i) const { return fma(h, weight[i], bias[i]); }
 
  private:
-  INLINE void load(const Call& call, const Job& job, const Place& place) {
+  INLINE void load(const Call& call, const TeamJob& job, const Place& place) {
     UNROLLED(i, variant::width) weight[i] = 1, bias[i] = 0;
     if (variant::weight != ABSENT) gather(weight, call.weight, variant::weight, WEIGHT, job, place);
     if (variant::bias != ABSENT) gather(bias, call.bias, variant::bias, WEIGHT, job, place);
