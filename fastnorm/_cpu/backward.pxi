@@ -13,7 +13,7 @@ from fastnorm._cpu.threads cimport threads_for
 
 cdef enum:
     MOST_TASKS = 256
-    TASK_VALUES = 65536  # whose 20 us outweigh merging one more table, from another core
+    TASK_VALUES = 65536  # take about 40 us, which outweighs merging a table from another core
     SHARING_ROWS = 16  # rows that add up their weights' sums before these move to float64
 
 

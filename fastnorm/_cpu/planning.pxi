@@ -17,7 +17,7 @@ from fastnorm._cpu.threads cimport threads_for
 
 cdef enum:
     CACHED_BYTES = 1 << 20      # of input. Prefetching what L2 holds costs up to 15%.
-    STREAMED_BYTES = 8 << 20    # of output. From here on, the next layer is no slower for it.
+    STREAMED_BYTES = 8 << 20    # of output. On a Zen 3, the next layer is then no slower for it.
     NEAR_BYTES = 4096           # how far a pass over new data prefetches; twice that gains nothing
     OVERLAPPED_BYTES = 1 << 20  # the largest tile that is fetched during the one before
 

@@ -4,10 +4,10 @@
 from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Loops
 from fastnorm._cpu.job cimport TILE_LIMIT, Piece, Tiling, pass_groups
 
-# In values.
+# In values. The times in this folder are from an Ice Lake Xeon with AVX-512.
 cdef enum:
     SMALL_TILE = 16384  # a tile's own steps take 0.2 us, which is 8% of this one's time
-    CHUNK = 32768  # stays in L2, and is worth a thread
+    CHUNK = 32768  # stays in L2. Four times this leaves a 2000x64 table one thread: 41 us for 25.
 
 
 cdef inline Py_ssize_t divide_up(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
@@ -59,6 +59,8 @@ cdef bint suits_columns(const Loops* loops, Py_ssize_t width) noexcept nogil:
     cdef const Py_ssize_t* weight = &loops.weight_stride[0]
     cdef const Py_ssize_t* mask = &loops.mask_stride[0]
     cdef Py_ssize_t rows = loops.size[<int>ROW]
+    # With 32 rows, columns take 0.67 of the time of the rows family at a run of 49, and 0.97 at
+    # 121. With 8 rows they take 0.83 at a run of 16 and 1.12 at 49, and with 4 they gain nothing.
     if rows >= 8:
         if width > (TILE_LIMIT if loops.size[<int>RUN] == 1 else 128):
             return False
@@ -93,7 +95,8 @@ cdef void cut(Tiling* tiling, const Loops* loops, Py_ssize_t least_groups) noexc
     if tiling.columns:
         tiling.tile_groups = even_share(groups, TILE_LIMIT // width, 32 if width % 32 else 1)
         tiling.full_tiles = tiling.tiles_per_span = divide_up(groups, tiling.tile_groups)
-        # Tall chunks spread the cost of sampling, setting up and collecting each column.
+        # Tall chunks spread the cost of sampling, setting up and collecting each column: 784x256
+        # takes 34 us in four chunks and 30 in two, but more chunks can use more threads.
         limit = max(CHUNK // (tiling.tile_groups * width), min(max(rows // 4, 128), 512))
         limit = divide_up(rows, even_count(rows, limit))
         tiling.chunk_rows = round_up(limit, 32 if groups * width % 16 else 8)
