@@ -34,7 +34,7 @@ from fastnorm.sklearn import StandardScaler
 Calls = dict[str, Call]
 
 MEAN, STD = np.float32([123.7, 116.3, 103.5]), np.float32([58.4, 57.1, 57.4])
-STORE = {"time": 1024, "lat": 180, "lon": 360}
+STORE = {"time": 512, "lat": 180, "lon": 360}
 TOLERANCE = 5e-3  # It admits float16, and the peers that sum in float32.
 COLUMNS = [
     Column("name", "job"),
@@ -42,12 +42,14 @@ COLUMNS = [
     Column("best_peer", "best peer"),
     Column("peer", "its time", duration),
     Column("lead", "lead"),
+    Column("copy", "copy", duration),
     Column("fastnorm_mb", "fastnorm, MB"),
     Column("peer_mb", "peer, MB"),
 ]
 NOTE = (
     "MB is the growth of resident memory at its peak in one call, the result included. A Zarr job "
-    "reads one store and writes another, once in each of several new processes."
+    "reads one store and writes another, once in each of several new processes; its copy does "
+    "nothing else."
 )
 
 
@@ -140,6 +142,8 @@ def anomalies(contender: str, folder: Path, threads: int) -> tuple[float, float]
         start = time.perf_counter()
         if contender == "fastnorm":
             z = fastnorm.zscore(x, dim="time", nan_policy="omit")
+        elif contender == "copy":
+            z = x.copy()
         else:
             z = (x - x.mean("time")) / x.std("time")
         z.encoding = {"compressors": x.encoding["compressors"]}
@@ -156,7 +160,7 @@ def race_on_store(chunks: dict[str, int], compressed: bool, options: Options) ->
         table(tuple(STORE.values()), "float32", 0.1), dims=list(STORE), name="heat"
     )
     x.encoding = {} if compressed else {"compressors": None}
-    runs: dict[str, list[tuple[float, float]]] = {"fastnorm": [], "xarray": []}
+    runs: dict[str, list[tuple[float, float]]] = {"fastnorm": [], "xarray": [], "copy": []}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         x.chunk(chunks).to_zarr(folder / "source", consolidated=False)
@@ -164,7 +168,8 @@ def race_on_store(chunks: dict[str, int], compressed: bool, options: Options) ->
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 run = process.submit(anomalies, contender, folder, options.threads)
                 runs[contender].append(run.result())
-        check({c: xarray.open_zarr(folder / c, consolidated=False)["heat"][-1] for c in runs})
+        stored = partial(xarray.open_zarr, consolidated=False)
+        check({c: stored(folder / c)["heat"][-1] for c in ("fastnorm", "xarray")})
     best = {contender: min(results) for contender, results in runs.items()}
     return to_row({c: seconds for c, (seconds, _) in best.items()}, lambda c: best[c][1])
 
@@ -176,7 +181,7 @@ def check(results: dict[str, Any]) -> None:
 
 
 def to_row(seconds: dict[str, float], growth_of: Callable[[str], float]) -> Row:
-    best = min(seconds.keys() - {"fastnorm"}, key=seconds.get)
+    best = min(seconds.keys() - {"fastnorm", "copy"}, key=seconds.get)
     return seconds | {
         "best_peer": best,
         "peer": seconds[best],

@@ -45,7 +45,7 @@ def zscore(x: Any, mask: Any, given: None, options: Scoring, out: Any = None) ->
     mask, whole = _chunked_like(x, mask, "mask"), None
     if any(x.numblocks[axis] > 1 for axis in options.axes):
         whole = _with_own_tasks(_merged_moments(x, mask, options.axes, options.nan_policy))
-    meta = _on_chunk("zscore", _sample(x), None, None, options=options)
+    meta = _on_chunk("zscore", _sample(x), _sample(mask), None, options=options)
     return _map("zscore", meta, x, mask, whole, options=options)
 
 
@@ -65,7 +65,7 @@ def _refuse(out: Any) -> None:
 
 def _sample(x: Any) -> Any:
     """An array of the chunks' kind and type, to check the options on and to learn the result's."""
-    return numpy.zeros_like(da.utils.meta_from_array(x))
+    return None if x is None else numpy.zeros_like(da.utils.meta_from_array(x))
 
 
 def _on_chunk(function: str, chunk: Any, *operands: Any, **options: Any) -> Any:
@@ -109,7 +109,7 @@ def _merged_moments(x: Any, mask: Any, axes: Axes, nan_policy: str) -> Any:
 
     def merge(keys: list[Any], key: Any = None) -> Any:
         key = key or (f"partial-{name}", len(tasks))
-        tasks[key] = merged, keys
+        tasks[key] = _merge, keys
         return key
 
     for block in numpy.ndindex(*map(len, chunks)):
@@ -119,6 +119,13 @@ def _merged_moments(x: Any, mask: Any, axes: Axes, nan_policy: str) -> Any:
             keys = [merge(keys[start : start + FAN_IN]) for start in range(0, len(keys), FAN_IN)]
         merge(keys, (name, *block))
     return da.Array(HighLevelGraph.from_collections(name, tasks, [parts]), name, chunks, meta=meta)
+
+
+def _merge(parts: list[Moments]) -> Moments:
+    """A variance beyond float64 becomes NaN, as in one chunk, so that it cannot give zeros."""
+    whole = merged(parts)
+    whole.var[numpy.isinf(whole.var)] = numpy.nan
+    return whole
 
 
 def _with_own_tasks(whole: Any) -> Any:

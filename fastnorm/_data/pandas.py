@@ -22,11 +22,12 @@ class Table(Labels):
         )
         if operand.ndim == len(wanted):  # Any other is about to be refused for its shape.
             order = [
-                slice(None) if len(own) == 1 < len(labels) else positions(own, labels, name)
+                slice(None) if len(own) == 1 else positions(own, labels, name)
                 for own, labels in zip(operand.axes, wanted, strict=True)
             ]
             operand = operand.iloc[tuple(order)]
-        return operand.fillna(False).to_numpy() if name == "mask" else numbers(operand, name)
+        values = numbers(operand, name)
+        return values > 0 if name == "mask" else values  # NA is false
 
     def target(self, out: Any) -> Any:
         if out is not None:

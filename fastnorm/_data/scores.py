@@ -62,7 +62,8 @@ def zscore(
     """``(x - mean) / std``, with the mean and standard deviation of `x` itself.
 
     It replaces `scipy.stats.zscore`, except that a constant slice gives 0, and that integers of
-    up to 16 bits give float32. There is no eps, so the unit of the data does not matter.
+    up to 16 bits give float32. There is no eps, so the unit of the data does not matter, as
+    long as float64 can hold the variance.
 
     Parameters
     ----------

@@ -69,7 +69,11 @@ def test_another_column_is_refused_by_its_name(frame, column):
 
 
 def test_pandas_operands_are_matched_by_label(frame):
-    mean, std, mask = frame.mean(), frame.std(), frame.notna()
+    mean, std, mask = (
+        frame.mean(),
+        frame.std(),
+        frame.notna().astype("boolean").replace(False, None),
+    )
     expected = zscore(frame, 0, 1, "omit")
     shuffled = standardize(frame, mean[::-1], std.sort_index(), channel_axis=1)
     pd.testing.assert_frame_equal(shuffled, expected)

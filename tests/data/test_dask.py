@@ -101,6 +101,10 @@ def test_known_statistics_may_be_lazy_too():
     assert_allclose(standardize(x, lazy.mean(), 1), x - x.mean(), atol=1e-5)
 
 
+def test_a_variance_that_overflows_in_a_merge_gives_nan():
+    assert np.isnan(zscore(da.from_array(np.array([1e200, 3e200]), 1)).compute()).all()
+
+
 def test_masked_chunks():
     lazy = da.ma.masked_equal(da.from_array(np.array([1, 3, -999]), 1), -999)
     z = zscore(lazy)
@@ -133,6 +137,7 @@ def test_bad_options_are_refused_at_once_and_bad_values_when_computed():
         (lambda: zscore(lazy, out=np.empty(3)), "out"),
         (lambda: zscore(lazy, dtype=int), "dtype"),
         (lambda: zscore(lazy, mask=[True, False]), "mask"),
+        (lambda: zscore(lazy, mask=lazy), "mask"),
         (lambda: zscore(lazy.astype(complex)), "complex"),
         (lambda: standardize(lazy, 0, -1), "negative"),
         (zscore(lazy, nan_policy="raise").compute, "NaN"),

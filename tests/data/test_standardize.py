@@ -1,5 +1,6 @@
 """standardize and unstandardize on plain arrays."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fastnorm
 from fastnorm import moments, standardize, unstandardize, zscore
 from tests.data.exact import exact_standardized, exact_unstandardized, noise
+from tests.kernels.test_sizes import FencedCpu
 from tests.support.bounds import assert_same_bits
 
 FLOATS = [np.float16, bfloat16, np.float32, np.float64]
@@ -89,6 +91,14 @@ def test_streamed_output_has_the_same_bits_on_any_number_of_threads(device, dtyp
             assert_same_bits(y, expected)
     finally:
         fastnorm.set_num_threads(None)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("source", [np.uint8, np.int16, np.float32, np.int64])
+def test_nothing_is_read_beyond_the_last_value(device, source):
+    for length, step in itertools.product([1, 5, 6, 7, 17, 33], [1, 2, 3, 4, 7, -1, -3]):
+        x = FencedCpu(device.name).put(np.arange(length * abs(step), dtype=source)[::step])
+        assert_array_equal(standardize(x, 0, 1), x)
 
 
 def test_special_values(device):

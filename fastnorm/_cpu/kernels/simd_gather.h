@@ -24,7 +24,9 @@ VECTOR_OF(int8_t, window, 16);
 
 #if defined(NEON)
 enum { SHUFFLES_BYTES = 1 };
-PRIMITIVE window pick(window v, window from) { return vqtbl1q_s8(v, (uint8x16_t)from); }
+PRIMITIVE window pick(window v, window from) {
+    return (window)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)from);
+}
 #elif defined(__SSSE3__)
 enum { SHUFFLES_BYTES = 1 };
 PRIMITIVE window pick(window v, window from) {
