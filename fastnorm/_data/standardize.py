@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from fastnorm import _checks
 from fastnorm._data.containers import opened, operand
@@ -10,28 +10,24 @@ from fastnorm._data.labels import Labels
 from fastnorm._data.options import ORDERS, Order, Rescaling, broadcasts, float_type
 from fastnorm._ops.types import Array, ArrayLike, Kind
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Options(TypedDict, total=False):
+    channel_axis: int | None
+    dtype: object
+    order: Order
+    out: ArrayLike
+
 
 @overload
 def standardize(
-    x: Array[Kind],
-    mean: ArrayLike,
-    std: ArrayLike,
-    *,
-    channel_axis: int | None = None,
-    dtype: object = None,
-    order: Order = "K",
-    out: ArrayLike = None,
+    x: Array[Kind], mean: ArrayLike, std: ArrayLike, **options: Unpack[Options]
 ) -> Kind: ...
 @overload
 def standardize(
-    x: ArrayLike,
-    mean: ArrayLike,
-    std: ArrayLike,
-    *,
-    channel_axis: int | None = None,
-    dtype: object = None,
-    order: Order = "K",
-    out: ArrayLike = None,
+    x: ArrayLike, mean: ArrayLike, std: ArrayLike, **options: Unpack[Options]
 ) -> Any: ...
 def standardize(
     x: ArrayLike,
@@ -86,25 +82,11 @@ def standardize(
 
 @overload
 def unstandardize(
-    y: Array[Kind],
-    mean: ArrayLike,
-    std: ArrayLike,
-    *,
-    channel_axis: int | None = None,
-    dtype: object = None,
-    order: Order = "K",
-    out: ArrayLike = None,
+    y: Array[Kind], mean: ArrayLike, std: ArrayLike, **options: Unpack[Options]
 ) -> Kind: ...
 @overload
 def unstandardize(
-    y: ArrayLike,
-    mean: ArrayLike,
-    std: ArrayLike,
-    *,
-    channel_axis: int | None = None,
-    dtype: object = None,
-    order: Order = "K",
-    out: ArrayLike = None,
+    y: ArrayLike, mean: ArrayLike, std: ArrayLike, **options: Unpack[Options]
 ) -> Any: ...
 def unstandardize(
     y: ArrayLike,
