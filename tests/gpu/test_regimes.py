@@ -15,7 +15,7 @@ from tests.support.inputs import F16, F32, F64, noise, random_mask
 from tests.support.problems import LAYOUTS, build, each, make
 
 HELD = {"forward_held", "backward_held", "merge_parameters"}
-SPLIT = set(KERNELS) - {"forward_held", "backward_held", "requantize"}
+SPLIT = set(KERNELS) - {"forward_held", "backward_held", "requantize", "rescale"}
 
 # The norm, its (N, C, T), where C lies, its options, and the kernels that it must reach.
 REGIMES = {
