@@ -138,6 +138,7 @@ LAYERS = {
 FUNCTION_COLUMNS = [
     Column("name", "use"),
     Column("time", "fastnorm", duration),
+    Column("copies", "in copies"),
     Column("over_numpy", "lead over NumPy"),
     Column("over_torch", "lead over PyTorch"),
     Column("tensors_over_torch", "the same, on tensors"),
@@ -153,7 +154,10 @@ ONE_ROW_COLUMNS = [
     Column("time", "fastnorm", duration),
     Column("share", "of PyTorch's time"),
 ]
-NOTE = "A time is the median over the shapes, and a lead the median of each shape's own ratio."
+NOTE = (
+    "A time is the median over the shapes, and a lead the median of each shape's own ratio. "
+    "A copy is NumPy's, on one thread."
+)
 
 
 def time_once(
@@ -198,9 +202,11 @@ def race_functions(use: Use, rounds: int) -> dict[str, Any]:
         "torch": calling(use.torch, use.features, torch.from_numpy),
     }
     seconds = time_once(contenders, use.shapes, rounds)
+    (copy,) = time_once({"copy": lambda x: x.copy}, use.shapes, rounds).values()
     return {
         "name": use.name,
         "time": statistics.median(seconds["arrays"]),
+        "copies": lead(copy, seconds["arrays"]),
         "over_numpy": lead(seconds["arrays"], seconds["numpy"]),
         "over_torch": lead(seconds["arrays"], seconds["torch"]),
         "tensors_over_torch": lead(seconds["tensors"], seconds["torch"]),

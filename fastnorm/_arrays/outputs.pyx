@@ -70,6 +70,17 @@ cdef size_t held = 0, limit = DEFAULT_LIMIT
 cdef cython.pymutex lock
 
 
+cdef size_t capacity_for(size_t size) noexcept nogil:
+    """Sizes are rounded up, or shapes that vary would never meet a kept block.
+
+    To a power of two, which keeps small blocks few and so in cache; a large one by at most 1/8.
+    """
+    cdef size_t step = MANAGED_BYTES
+    while step < (size // 16 if size >= 2 * HUGE_PAGE else size):
+        step *= 2
+    return ((size or 1) + step - 1) & -step
+
+
 cdef void* take(int i) noexcept nogil:
     global count, held
     cdef void* data = blocks[i].data
@@ -86,6 +97,7 @@ cdef void trim(int most_blocks, size_t most_bytes) noexcept nogil:
 
 
 cdef void* allocate(void* context, size_t size) noexcept nogil:
+    size = capacity_for(size)
     cdef bint huge = size >= 2 * HUGE_PAGE
     cdef void* data
     cdef int i
@@ -105,8 +117,9 @@ cdef void* allocate(void* context, size_t size) noexcept nogil:
 
 cdef void release(void* context, void* data, size_t size) noexcept nogil:
     global count, held
+    size = capacity_for(size)
     with lock:
-        if MANAGED_BYTES <= size <= limit and <uintptr_t>data % LINE == 0:
+        if size <= limit and <uintptr_t>data % LINE == 0:
             trim(MOST_BLOCKS - 1, limit - size)
             blocks[count] = Block(data, size)
             count += 1
@@ -116,11 +129,11 @@ cdef void release(void* context, void* data, size_t size) noexcept nogil:
 
 
 cdef void* allocate_zeros(void* context, size_t items, size_t size) noexcept nogil:
-    return calloc(items, size)
+    return calloc(1, capacity_for(items * size))
 
 
 cdef void* resize(void* context, void* data, size_t size) noexcept nogil:
-    return realloc(data, size)
+    return realloc(data, capacity_for(size))
 
 
 cdef PyDataMem_Handler functions

@@ -52,6 +52,14 @@ def test_a_freed_output_is_used_again():
     assert (y.ctypes.data, held_bytes()) == (address, 0)
 
 
+@pytest.mark.parametrize(("first", "second"), [(33, 64), (60, 40), (1030, 1100)])
+def test_it_serves_a_similar_size_too(first, second):
+    x = np.resize(X, (max(first, second), 1024))
+    address = fastnorm.layer_norm(x[:first]).ctypes.data
+    assert x[:second].nbytes <= held_bytes() < (2 if first < 1024 else 1.125) * x[:first].nbytes
+    assert fastnorm.layer_norm(x[:second]).ctypes.data == address
+
+
 @pytest.mark.parametrize("view", [lambda y: y[3], memoryview, np.from_dlpack])
 def test_memory_that_a_view_holds_is_not_used_again(view):
     held = view(fastnorm.layer_norm(X))
