@@ -193,6 +193,8 @@ def _is_norm(layer: nn.Module) -> bool:
     """Whether a layer seems to be a norm itself, rather than a block that holds one."""
     if isinstance(layer, (_classes.Converted, *_classes.FAST)):
         return True
+    if type(layer).__module__ == "torch.nn.utils.parametrizations":  # Those of weights.
+        return False
     is_named = any(_NORM_NAME.search(cls.__name__) for cls in type(layer).__mro__)
     has_eps = any(name in vars(layer) for name in ("eps", "epsilon", "variance_epsilon"))
     tensors = [t for t in _internals.tensors(layer).values() if not is_lazy(t)]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fastnorm.torch._arguments import is_widened
 from fastnorm.torch._classes import FORM, Converted, restore
@@ -21,6 +22,7 @@ from fastnorm.torch._tracking import batch_norm_of
 
 # The types of an input, and of the layer's weight if it has one.
 Types = tuple[torch.dtype, torch.dtype | None]
+_BARE = nn.Module()
 SETTINGS = (bool, int, float, str, tuple, type(None))
 
 
@@ -94,6 +96,9 @@ def _result_type(form: Form, layer: nn.Module, x: Tensor) -> torch.dtype | None:
     """The type of the layer's result, or None if the probe has not covered such an input."""
     if x.is_nested or x.dim() not in form.ranks or form.width not in (None, x.shape[form.axis]):
         return None
+    # RMS norm has no mean to lose accuracy to, and the compiler fuses the class's own steps.
+    if form.spec.kind == "rms" and is_dynamo_compiling():
+        return None
     if not (x.is_contiguous() or _has_known_layout(form, x)):
         return None
     # CUDA's autocast widens operators other than batch norm, which a probe on the CPU cannot see.
@@ -105,7 +110,7 @@ def _result_type(form: Form, layer: nn.Module, x: Tensor) -> torch.dtype | None:
 
 def _has_known_layout(form: Form, x: Tensor) -> bool:
     if form.axis == -1:
-        return not form.keeps_order or (x.stride(-1) == 1 and not torch.compiler.is_compiling())
+        return not form.keeps_order or (x.stride(-1) == 1 and not is_dynamo_compiling())
     layout = CHANNELS_LAST.get(x.dim())
     return form.moves_channels or (layout is not None and x.is_contiguous(memory_format=layout))
 
@@ -138,7 +143,7 @@ class Recognized(Converted):
 def _outdates(form: Form, layer: nn.Module, name: str, new: Any) -> bool:
     """Whether a new setting may send the class's own `forward` down a path that was not probed."""
     is_tracking = form.spec.kind == "batch" and not form.spec.frozen
-    if name in ("training", "__class__") or (is_tracking and name in ("eps", "momentum")):
+    if hasattr(_BARE, name) or (is_tracking and name in ("eps", "momentum")):
         return False
     old = getattr(layer, name, new)
     if form.synchronizes or not (isinstance(old, SETTINGS) or isinstance(new, SETTINGS)):

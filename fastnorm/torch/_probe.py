@@ -103,7 +103,8 @@ def _check_parts(layer: nn.Module) -> None:
     vectors = _vectors(layer).values()
     if (
         len(vectors) > 2
-        or any(vector.numel() not in vector.shape for vector in vectors)
+        or any(vector.numel() not in vector.shape or vector.numel() < 2 for vector in vectors)
+        or not all(vector.is_floating_point() for vector in vectors)
         or any(isinstance(value, Tensor) for value in vars(layer).values())
         or "parametrizations" in _internals.children(layer)
     ):
@@ -191,7 +192,10 @@ def _compare(
     y = _own_forward(theirs, x, _Watch())
     if y is None or y.shape != x.shape or not (y.is_floating_point() and y.requires_grad):
         return None
-    same_y = run(form, ours, same_x, y.dtype)
+    try:
+        same_y = run(form, ours, same_x, y.dtype)
+    except (AttributeError, TypeError, ValueError):  # The layer's tensors do not suit this form.
+        return None
     tolerance = max(1e-4, *(8 * torch.finfo(dtype or y.dtype).eps for dtype in (*types, y.dtype)))
     close = partial(_is_close, tolerance=tolerance)
     if y.stride() != same_y.stride() or not close(y, same_y):

@@ -162,6 +162,8 @@ def _samples(dense: Tensor) -> Tensor:
 
 def _are_close(expected: Tensor, found: Tensor) -> bool:
     """An activation may round differently in a long tensor and a short one."""
+    if torch.equal(expected, found):
+        return True
     slack = 4 * torch.finfo(expected.dtype).eps
     close = partial(math.isclose, rel_tol=slack, abs_tol=slack)
     return all(map(close, expected.tolist(), found.tolist()))
@@ -232,9 +234,14 @@ class _Dropped:
 def _pack(tensor: Tensor) -> Kept | _Dropped:
     whole = base(tensor)
     node = whole.grad_fn
-    if node is not None and type(tensor) is Tensor and tensor.dtype is whole.dtype:
+    if (
+        node is not None
+        and type(tensor) is Tensor
+        and tensor.dtype is whole.dtype
+        and not tensor.is_neg()
+    ):
         recipe = _recipe_of(node) or _derive(whole, node)
-        if recipe is not None and recipe.describes(whole) and not tensor.is_neg():
+        if recipe is not None and recipe.describes(whole) and not tensor.is_nested:
             return _Dropped(tensor, whole, recipe)
     return Kept(tensor)
 

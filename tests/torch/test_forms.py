@@ -71,6 +71,20 @@ def test_a_class_that_only_looks_like_a_norm_is_left_alone(name):
     assert (report(layer).converted, vars(layer).keys()) == (0, before)
 
 
+def test_a_bias_that_fits_no_form_is_no_error():
+    class ShiftedNorm(Llama):
+        def forward(self, x):
+            return super().forward(x) + self.bias.sum()
+
+    layer = ShiftedNorm(4)
+    layer.bias = nn.Parameter(torch.zeros(3))
+    assert report(layer).rows[0].reason.endswith("not those of a known norm")
+
+
+def test_weight_norm_is_not_reported_as_a_layer():
+    assert report(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))).total == 0
+
+
 def test_the_probe_leaves_no_trace():
     layer = randomized(libraries.BatchNormAct(4))
     layer.register_forward_hook(lambda *_: pytest.fail("a hook ran"))
@@ -102,6 +116,7 @@ def test_layers_of_one_class_are_judged_by_their_own_settings():
 def test_a_new_setting_reverts_the_layer(name, value):
     layer = convert(EitherLayout(4))
     setattr(layer, name, getattr(layer, name))
+    layer.register_full_backward_hook(print)
     assert report(layer.eval()).converted == 1
     setattr(layer, name, value)
     assert type(layer) is EitherLayout
@@ -120,7 +135,9 @@ def test_other_calls_go_to_the_classs_own_forward():
         fast(x, x)
 
 
-@pytest.mark.parametrize("cls", [libraries.Gemma, libraries.BatchNormAct, EitherLayout])
+@pytest.mark.parametrize(
+    "cls", [libraries.Gemma, libraries.BatchNormAct, libraries.FrozenBatchNorm, EitherLayout]
+)
 def test_a_converted_layer_compiles_whole(cls):
     torch.compiler.reset()
     plain, x = randomized(cls(4)), torch.randn(SHAPE)
