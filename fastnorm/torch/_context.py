@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, get_num_threads, nn, strided
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import has_torch_function_unary
 
 from fastnorm.torch._internals import (
     count_dispatch_modes,
+    in_export,
     in_forward_mode,
     in_jit_trace,
     in_torch_func,
@@ -49,7 +50,7 @@ def has_function_mode(x: Tensor) -> bool:
 
 def is_recorded(x: Tensor) -> bool:
     """Whether a tracer is making a program that must run without fastnorm."""
-    return isinstance(x, Proxy) or is_exporting() or (not is_dynamo_compiling() and in_jit_trace())
+    return isinstance(x, Proxy) or in_export() or (not is_dynamo_compiling() and in_jit_trace())
 
 
 def is_transformed() -> bool:

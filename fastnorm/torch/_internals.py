@@ -47,6 +47,14 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _read_export_flag() -> bool:
+    return torch.compiler._is_exporting_flag
+
+
+# In older releases, the public function is true under torch.compile as well.
+in_export = _read_export_flag if torch.__version__ < "2.13" else torch.compiler.is_exporting
+
+
 def count_transforms() -> int:
     """How many of torch.func's transforms enclose this call."""
     return maybe_current_level() or 0

@@ -19,7 +19,8 @@ SHAPE = (3, 4, 2, 4)
 
 
 def runs_on_fastnorm(layer, x):
-    nodes = [layer(x.detach().requires_grad_()).grad_fn]
+    y = layer(x.detach().requires_grad_())
+    nodes = [y.grad_fn]
     for node in nodes:
         nodes += [following for following, _ in node.next_functions if following is not None]
     return any(node.name() == "FastNormBackward" for node in nodes)
