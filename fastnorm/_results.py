@@ -86,7 +86,7 @@ class Moments:
     var: Any
 
     def std(self, ddof: float = 0) -> Any:
-        """The standard deviation, in float64.
+        """The standard deviation, in float64. It is NaN where the variance overflowed.
 
         Parameters
         ----------
@@ -100,7 +100,9 @@ class Moments:
             if ddof:
                 count = library.cast(count, DType.FLOAT64)
                 var = var * (count / (count - ddof))
-            return library.xp.where(count > ddof, library.xp.sqrt(var), math.nan)
+            return library.xp.where(
+                (count > ddof) & (var < math.inf), library.xp.sqrt(var), math.nan
+            )
 
     @property
     def nbytes(self) -> int:

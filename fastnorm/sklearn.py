@@ -58,7 +58,8 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
         """Fit to `X` and transform it, checking it only once. `y` is ignored."""
         self._reset()
-        if fit_params or not self._can_fit(X, None):
+        # A subclass may have its own fit or transform, which must then run.
+        if type(self) is not StandardScaler or fit_params or not self._can_fit(X, None):
             return super().fit_transform(X, y, **fit_params)
         return self._apply(standardize, self._absorb(X), self.copy)
 

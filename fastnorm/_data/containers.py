@@ -1,4 +1,4 @@
-"""Which container an argument is. A library that was never imported cannot have made it."""
+"""Which container an argument is."""
 
 from __future__ import annotations
 
@@ -10,12 +10,7 @@ import numpy
 
 from fastnorm._arrays import view
 from fastnorm._data import plain
-from fastnorm._data.labels import Labels
-
-
-def is_from(obj: object, module: str, *classes: str) -> bool:
-    library = sys.modules.get(module)
-    return library is not None and any(isinstance(obj, getattr(library, c, ())) for c in classes)
+from fastnorm._data.labels import Labels, is_from
 
 
 def opened(x: Any) -> tuple[Labels, Any]:
@@ -29,6 +24,12 @@ def opened(x: Any) -> tuple[Labels, Any]:
         return labels, import_module("fastnorm._data.masked")
     labels.values = view(labels.values, "x").obj
     return labels, plain
+
+
+def without_index(obj: Any, name: str) -> Any:
+    if not is_from(obj, "pandas", "Series", "DataFrame"):
+        return obj
+    return import_module("fastnorm._data.pandas").by_position(obj, name)
 
 
 def operand(value: Any, name: str, missing: float) -> Any:

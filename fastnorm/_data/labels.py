@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
+
+
+def is_from(obj: object, module: str, *classes: str) -> bool:
+    """A library that was never imported cannot have made it."""
+    library = sys.modules.get(module)
+    return library is not None and any(isinstance(obj, getattr(library, c, ())) for c in classes)
 
 
 class Labels:

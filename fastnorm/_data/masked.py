@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from numpy import ma
+from numpy import can_cast, ma
 
 from fastnorm._data import plain
 from fastnorm._data.options import Axes, Rescaling, Scoring
@@ -36,8 +36,14 @@ def _target(out: Any) -> Any:
     return None if out is None else out.data
 
 
+def _fill_value(x: Any, y: Any) -> Any:
+    """x's own, unless it is the default of x's type, or y's type cannot hold it."""
+    is_chosen = x.fill_value != ma.default_fill_value(x)
+    return x.fill_value if is_chosen and can_cast(x.dtype, y.dtype) else None
+
+
 def _masked_like(x: Any, y: Any, out: Any) -> Any:
     if out is None:
-        return ma.MaskedArray(y, x.mask.copy())
+        return ma.MaskedArray(y, x.mask.copy(), fill_value=_fill_value(x, y))
     out.mask = x.mask
     return out

@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from fastnorm import _checks
 from fastnorm._data import plain
-from fastnorm._data.containers import opened, operand
+from fastnorm._data.containers import opened, operand, without_index
 from fastnorm._data.labels import Labels
 from fastnorm._data.options import (
     NAN_POLICIES,
@@ -91,7 +91,8 @@ def zscore(
     -------
     array
         Of the kind of `x`, with its labels, its `numpy.ma` mask or its chunks. A Dask result is
-        lazy, and loads `x` twice if the reduced axes are cut into chunks.
+        lazy, and loads `x` twice if the reduced axes are cut into chunks: ``persist()`` an `x` that
+        could differ the second time.
 
     See Also
     --------
@@ -133,7 +134,7 @@ def moments(
     axis : int, sequence of int or None
         The axes to reduce. None means all.
     mask : array of bool or int, optional
-        True where `x` is valid, as in `zscore`.
+        True where `x` is valid, as in `zscore`, except that a pandas one is read by position.
     nan_policy : {"propagate", "omit", "raise"}
         A NaN makes the mean and variance NaN; or is not counted; or raises ValueError.
     keepdims : bool, default False
@@ -153,7 +154,8 @@ def moments(
     >>> print(m.count, m.mean, m.std())
     4 2.0 1.0
     """
-    labels, holder = opened(x)
+    labels, holder = opened(without_index(x, "x"))
+    mask = without_index(mask, "mask")
     axes, keeps = _reduced_axes(labels, axis, dim, unset=None), _checks.flag(keepdims, "keepdims")
     policy = _checks.choice(nan_policy, "nan_policy", NAN_POLICIES)
     found: Moments = holder.moments(labels.values, _mask_for(labels, holder, mask), axes, policy)

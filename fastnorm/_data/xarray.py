@@ -6,7 +6,7 @@ from typing import Any
 
 import xarray
 
-from fastnorm._data.labels import Labels, positions
+from fastnorm._data.labels import Labels, is_from, positions
 
 
 class Named(Labels):
@@ -21,9 +21,16 @@ class Named(Labels):
         return tuple(map(dims.index, names))
 
     def matched(self, operand: Any, name: str, channel_axis: int | None = None) -> Any:
+        dims, indexes = self.x.dims, self.x.indexes
+        if isinstance(operand, xarray.Variable):
+            operand = xarray.DataArray(operand)
+        elif is_from(operand, "pandas", "Series") and channel_axis is not None:
+            operand = xarray.DataArray(operand.rename_axis(dims[channel_axis]))
         if not isinstance(operand, xarray.DataArray):
             return operand
-        dims, indexes = self.x.dims, self.x.indexes
+        unnamed = tuple(f"dim_{axis}" for axis in range(len(dims)))
+        if operand.dims == unnamed and set(unnamed).isdisjoint(dims):
+            return operand.data
         if not set(operand.dims) <= set(dims):
             raise ValueError(f"{name} has dims {operand.dims}, but x has only {dims}")
         order = {
@@ -34,7 +41,12 @@ class Named(Labels):
         return operand.variable.isel(order).set_dims(dims).data
 
     def target(self, out: Any) -> Any:
-        return out.transpose(*self.x.dims).data if isinstance(out, xarray.DataArray) else out
+        if not isinstance(out, xarray.DataArray):
+            return out
+        for dim, labels in self.x.indexes.items():
+            if dim in out.indexes and not out.indexes[dim].equals(labels):
+                raise ValueError(f"out has other labels than x along {dim!r}")
+        return out.transpose(*self.x.dims).data
 
     def restore(self, result: Any, out: Any) -> Any:
         """Without x's attributes and encoding: its units and packing do not fit the result."""

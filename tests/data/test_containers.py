@@ -88,6 +88,46 @@ def test_pandas_operands_are_matched_by_label(frame):
         zscore(frame, out=frame)
 
 
+def test_the_statistics_of_one_column_serve_no_other(frame):
+    single, whole = frame[["single"]], frame[["whole"]]
+    with pytest.raises(ValueError, match="mean lacks x's label 'whole'"):
+        standardize(whole, single.mean(), 1, channel_axis=1)
+    with pytest.raises(ValueError, match="mean lacks x's label 'nullable'"):
+        standardize(frame, single.agg(["mean"]), 1)
+    assert standardize(whole, whole.agg(["mean"]), 1)["whole"].tolist() == [2.5, -1.5, -1.5, 0.5]
+
+
+def test_a_pandas_mask_follows_the_rule_of_other_masks():
+    x = pd.Series([1.0, 3, 9])
+    assert zscore(x, mask=pd.Series([-1, 1, 0])).tolist() == [-1, 1, 0]
+    with pytest.raises(TypeError, match="mask is float64"):
+        zscore(x, mask=x)
+
+
+def test_moments_reads_by_position_what_has_no_names_to_match():
+    x = pd.Series([1.0, 2, 9], index=[2, 1, 0])
+    assert moments(x, mask=pd.Series([True, True, False])).mean == 1.5
+    assert moments(x.to_frame("a"), mask=pd.DataFrame([True, True, False])).mean == 1.5
+    assert moments(xr.DataArray(x.values, dims="t"), mask=xr.DataArray([1, 1, 0])).mean == 1.5
+    assert moments(x.astype("category")).mean == 4
+
+
+def test_labels_are_matched_across_containers():
+    x = xr.DataArray([[0.0, 1], [2, 3]], dims=["t", "c"], coords={"c": ["a", "b"]})
+    mean, expected = pd.Series({"b": 10, "a": 0}), [[0, -9], [2, -7]]
+    assert_array_equal(standardize(x, x.T.variable, 1), np.zeros((2, 2)))
+    assert_array_equal(standardize(x, mean, 1, channel_axis=1), expected)
+    assert_array_equal(standardize(x.to_pandas(), mean.to_xarray(), 1, channel_axis=1), expected)
+    with pytest.raises(ValueError, match="out has other labels than x along 'c'"):
+        zscore(x, dim="c", out=xr.zeros_like(x).sel(c=["b", "a"]))
+
+
+def test_a_variance_that_overflowed_gives_no_zeros():
+    x = np.array([1e200, 2e200, 3e200])
+    m = moments(x)
+    assert np.isnan(standardize(x, m.mean, m.std())).all()
+
+
 @pytest.fixture
 def field():
     coords = {"time": range(6), "lat": [10, 20, 30], "lon": [1, 2, 3], "height": 2}
@@ -135,6 +175,7 @@ def test_masked_values_are_left_out_and_stay_masked():
     x = np.ma.masked_equal([[1, 5], [3, 9], [-999, 1]], -999)
     z, m = zscore(x), moments(x, axis=0, keepdims=True)
     assert z[:, 0].tolist() == [-1, 1, None]
+    assert z.filled()[2, 0] == -999
     assert_array_equal(m.count, np.array([[2, 3]]), strict=True)
     for y in (
         z,

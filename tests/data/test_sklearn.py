@@ -127,3 +127,15 @@ def test_a_pipeline_under_a_parallel_search():
         for scaler, jobs in zip(pair(), (2, 1), strict=True)
     ]
     assert_allclose(*scores, 1e-9)
+
+
+def test_fit_transform_runs_a_subclasss_own_methods():
+    class OfLogarithms(StandardScaler):
+        def fit(self, X, y=None):
+            return super().fit(np.log(X))
+
+        def transform(self, X):
+            return super().transform(np.log(X))
+
+    scaled = OfLogarithms().fit_transform(np.array([[1.0], [10], [100]]))
+    assert_allclose(scaled.ravel(), [-(1.5**0.5), 0, 1.5**0.5], atol=1e-12)
