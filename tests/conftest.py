@@ -47,12 +47,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    chosen_devices(config)  # before any test imports CuPy
 
 
 @cache
 def chosen_devices(config):
-    devices = cpu_devices() + gpu_devices()
     wanted = set(config.getoption("--device"))
+    devices = cpu_devices() + gpu_devices(wanted)
     known = {label for device in devices for label in (device.name, device.kind)}
     if wanted - known:
         raise pytest.UsageError(f"--device takes {sorted(known)}, not {sorted(wanted - known)}")

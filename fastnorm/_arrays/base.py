@@ -66,5 +66,9 @@ class Library(ABC):
         """Work on the device and its current stream, as silent about NaN as the kernels are."""
         return numpy.errstate(all="ignore")
 
+    def stream(self, device: int) -> int:
+        """The handle of a GPU's current stream."""
+        raise NotImplementedError
+
     def note_write(self, obj: Any) -> None:  # noqa: B027
         """A kernel wrote to one of the caller's arrays."""

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import numpy
 
 from fastnorm._arrays import outputs
-from fastnorm._arrays.base import Description, Library, Shape, type_name
+from fastnorm._arrays.base import Library, Shape, type_name
 from fastnorm._codes import DType
 
 CUDA_ADVICE = "install fastnorm's extra `cuda12` or `cuda13`, whichever matches the driver"
@@ -57,22 +56,18 @@ class NumPy(NdArrays):
 
 
 class CuPy(NdArrays):
-    def describe(self, obj: Any, name: str) -> Description:
-        dtype, device = obj.dtype, obj.device.id
-        return Description(
-            spell(dtype), obj.shape, obj.strides, obj.data.ptr, device, dtype.isnative
-        )
-
     def empty(self, shape: Shape, strides: Shape, dtype: DType, device: int) -> Any:
         element = numpy_type(dtype)
         with self.activate(device):
-            memory = self.xp.empty(math.prod(shape), element).data
-            steps = tuple(stride * element.itemsize for stride in strides)
-            return self.xp.ndarray(shape, element, memory, steps)
+            return self.xp.ndarray(shape, element, None, [s * element.itemsize for s in strides])
 
     def address(self, obj: Any) -> int:
         return int(obj.data.ptr)
 
     def activate(self, device: int) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = self.xp.cuda.Device(device)
-        return context
+        cuda = self.xp.cuda
+        return nullcontext() if cuda.runtime.getDevice() == device else cuda.Device(device)
+
+    def stream(self, device: int) -> int:
+        handle: int = self.xp.cuda.get_current_stream(device).ptr
+        return handle

@@ -84,14 +84,24 @@ class Torch(Library):
             obj[...] = values
 
     def activate(self, device: int) -> AbstractContextManager[Any]:
-        return super().activate(device) if device == CPU else current_stream_in_cupy(device)
+        return super().activate(device) if device == CPU else on_current_stream(device)
+
+    def stream(self, device: int) -> int:
+        handle: int = torch._C._cuda_getCurrentRawStream(device)
+        return handle
 
     def note_write(self, obj: Any) -> None:
         torch.autograd.graph.increment_version(obj)
 
 
 @contextmanager
-def current_stream_in_cupy(device: int) -> Iterator[None]:
+def on_current_stream(device: int) -> Iterator[None]:
+    """CuPy's own contexts would, on leaving, open the previous GPU and forget a `stream.use()`."""
     cuda = import_cupy().cuda
-    with cuda.Device(device), cuda.Stream.from_external(torch.cuda.current_stream(device)):
-        yield
+    with torch.cuda.device(device):
+        previous = cuda.get_current_stream()
+        cuda.Stream.from_external(torch.cuda.current_stream(device)).use()
+        try:
+            yield
+        finally:
+            previous.use()

@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 
 from fastnorm._arrays.outputs cimport new_array
-from fastnorm._call cimport FLOAT64, DType
+from fastnorm._call cimport FLOAT64, DType, item_size
 
 from types import SimpleNamespace
 
@@ -116,15 +116,27 @@ cdef void find_extent(View array) noexcept:
         array.stop += max(reach, 0)
 
 
-cdef int read_ndarray(View array, cnp.ndarray obj, str name) except -1:
-    cdef int i, number = cnp.PyArray_TYPE(obj)
+cdef Element element_of(cnp.dtype dtype, str name):
+    cdef int number = dtype.type_num
     cdef bint is_listed = 0 <= number < len(numpy_elements)
     element = numpy_elements[number] if is_listed else None
     if element is None:
-        element = element_called((<object>obj).dtype.name, name)
+        element = element_called((<object>dtype).name, name)
         if is_listed:
             numpy_elements[number] = element
-    array.obj, array.library, array.element = obj, NUMPY, <Element>element
+    return <Element>element
+
+
+cdef cnp.dtype numpy_type_of(DType dtype):
+    if numpy_types[dtype] is None:
+        numpy_types[dtype] = numpy_type(dtype)
+    return <cnp.dtype>numpy_types[dtype]
+
+
+cdef int read_ndarray(View array, cnp.ndarray obj, str name) except -1:
+    cdef int i
+    element = element_of(<cnp.dtype>cnp.PyArray_DESCR(obj), name)
+    array.obj, array.library, array.element = obj, NUMPY, element
     array.pointer, array.device = <uintptr_t>cnp.PyArray_DATA(obj), HOST
     array.native = array.element.readable and cnp.PyArray_ISNOTSWAPPED(obj)
     array.writable = cnp.PyArray_ISWRITEABLE(obj)
@@ -150,9 +162,10 @@ cdef int read_description(View array, str name) except -1:
 
 
 include "tensors.pxi"
+include "cupy.pxi"
 
 
-cdef View read(obj, str name):
+cdef View read(obj, str name, View x=None):
     if type(obj) is View:
         return <View>obj
     cdef View array = View.__new__(View)
@@ -164,13 +177,18 @@ cdef View read(obj, str name):
         read_ndarray(array, <cnp.ndarray>obj, name)
         return array
     array.obj, array.writable = obj, True
-    array.library = TORCH if is_plain_tensor(obj) else library_of(obj)
+    array.library = (
+        TORCH if is_plain_tensor(obj) else CUPY if type(obj) is cupy_array else library_of(obj)
+    )
     if array.library is None:
-        return read(adopt(obj, name, view), name)
-    if array.library is TORCH or not isinstance(array.library, CuPy):
-        read_tensor(array, name)
+        if x is None or x.device == HOST:
+            return read(adopt(obj, name, view), name)
+        with x.library.activate(x.device):  # The producer must wait on the call's stream.
+            return read(adopt(obj, name, view), name)
+    if array.library is not TORCH and isinstance(array.library, CuPy):
+        read_cupy_array(array, name)
     else:
-        read_description(array, name)
+        read_tensor(array, name)
     return array
 
 
@@ -187,12 +205,12 @@ cdef allocate(
     uintptr_t* address,
 ):
     if x.library is NUMPY:
-        if numpy_types[dtype] is None:
-            numpy_types[dtype] = numpy_type(dtype)
-        result = new_array(rank, shape, strides, numpy_types[dtype])
+        result = new_array(rank, shape, strides, numpy_type_of(dtype))
         address[0] = <uintptr_t>cnp.PyArray_DATA(<cnp.ndarray>result)
         return result
-    if is_model_for(x, rank, shape, strides, dtype):
+    if x.library is CUPY and current_device() == x.device:
+        result = new_cupy_array(rank, shape, strides, dtype)
+    elif is_model_for(x, rank, shape, strides, dtype):
         result = empty_like(x.obj)
     else:
         sizes, steps = as_tuple(rank, shape), as_tuple(rank, strides)
@@ -245,7 +263,7 @@ cdef class Operands:
 
     cdef View take(self, obj, str name, int rank, const Py_ssize_t* shape):
         """An input on x's device, and of this shape unless it is NULL."""
-        cdef View array = read(obj, name)
+        cdef View array = read(obj, name, self.x)
         if array.library is not self.x.library:
             refuse_tracers(array, name)
         if array.device != self.x.device:

@@ -11,6 +11,7 @@ from fastnorm._call cimport (
 from fastnorm._core cimport request as steps
 from fastnorm._core.request cimport BIAS, FULL, MASK, STATISTIC, WEIGHT, Request, Role, wider
 from fastnorm._cpu cimport driver
+from fastnorm._gpu cimport backend as gpu
 
 from fastnorm._arrays import Arithmetic
 from fastnorm._results import Grads, GradSums, Moments, Stats
@@ -65,7 +66,7 @@ cdef class Norm(Definition):
         if wants_stats:
             stats = self.create_stats(private)
             results = (y, stats) if residual is None else (*results, stats)
-        self.run(driver.forward, "forward")
+        self.run(driver.forward, gpu.forward)
         return results
 
     def moments(self, *, bint skips_nan=False):
@@ -78,7 +79,7 @@ cdef class Norm(Definition):
             self.create_statistic(FLOAT64, <void**>&call.mean),
             self.create_statistic(FLOAT64, <void**>&call.var),
         )
-        self.run(driver.forward, "forward")
+        self.run(driver.forward, gpu.forward)
         return result
 
     def backward(self, dy, stats, *, needs=(True, True, True), out=None, dtotal=None, sums=None):
@@ -103,7 +104,7 @@ cdef class Norm(Definition):
             dweight = self.create_gradient(WEIGHT, self.weight, &call.dweight)
         if needs_dbias and self.bias is not None:
             dbias = self.create_gradient(BIAS, self.bias, &call.dbias)
-        self.run(driver.backward, "backward")
+        self.run(driver.backward, gpu.backward)
         return new_tuple(Grads, (dx, dweight, dbias))
 
     def grad_sums(self, dy, stats):
@@ -118,7 +119,7 @@ cdef class Norm(Definition):
             self.create(BIAS, FLOAT64, &call.dbias),
             self.create(WEIGHT, FLOAT64, &call.dweight),
         )
-        self.run(driver.backward, "backward")
+        self.run(driver.backward, gpu.backward)
         return result
 
     def requantize(self):
@@ -129,7 +130,7 @@ cdef class Norm(Definition):
         call.weight = self.read(self.weight, WEIGHT, FLOAT32)
         call.bias = self.read(self.bias, BIAS, FLOAT32)
         y = self.create(FULL, INT8, &call.y)
-        self.run(driver.requantize, "requantize")
+        self.run(driver.requantize, gpu.requantize)
         return y
 
     cdef plan(self):
@@ -221,7 +222,7 @@ cdef class Norm(Definition):
         PyObject_GenericSetAttr(stats, "_origin", None if private else self.origin())
         return stats
 
-    cdef run(self, Driver on_cpu, str on_gpu):
+    cdef run(self, OnCpu on_cpu, OnGpu on_gpu):
         dispatch(&self.request.call, self.x, on_cpu, on_gpu)
         self.deliver()
 

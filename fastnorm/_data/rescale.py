@@ -15,7 +15,8 @@ from fastnorm._arrays.views import Operands, share_elements
 from fastnorm._codes import DType
 from fastnorm._data import cpu
 from fastnorm._data.options import Rescaling
-from fastnorm._gpu.walk import Dimension, joined
+
+Loop = tuple[int, Shape]  # a size, and the strides of x, y, mean and scale
 
 
 def rescale(x: Any, mean: Any, std: Any, options: Rescaling, out: Any = None) -> Any:
@@ -41,8 +42,7 @@ def rescale(x: Any, mean: Any, std: Any, options: Rescaling, out: Any = None) ->
         if source.device == CPU:
             cpu.rescale(loops, operands, options.inverse)
         else:
-            with source.library.activate(source.device):
-                import_module("fastnorm._gpu.rescale").run(loops, operands, options.inverse)
+            import_module("fastnorm._gpu.backend").rescale(loops, operands, options.inverse)
     if target is None:
         return y.obj
     if y is not target:
@@ -116,11 +116,14 @@ def _dense_strides(shape: Shape, like: Shape, order: str) -> Shape:
 
 
 @lru_cache(maxsize=256)
-def _loops(shape: Shape, x: Shape, y: Shape, *statistics: Shape) -> tuple[Dimension, ...]:
+def _loops(shape: Shape, x: Shape, y: Shape, *statistics: Shape) -> tuple[Loop, ...]:
     """Innermost in y first. From the strides of x and y, and the shapes of mean and scale."""
-    loops = []
-    for axis, size in enumerate(shape):
+    loops: list[Loop] = []
+    for axis in sorted(range(len(shape)), key=lambda axis: abs(y[axis])):
         steps = [8 * math.prod(own[axis + 1 :]) * (own[axis] > 1) for own in statistics]
-        loops.append(Dimension(size, (x[axis], y[axis], *steps)))
-    loops.sort(key=lambda loop: abs(loop.strides[1]))
-    return tuple(joined(loops) or [Dimension(1, (0, 0, 0, 0))])
+        size, strides = shape[axis], (x[axis], y[axis], *steps)
+        if loops and strides == tuple(loops[-1][0] * stride for stride in loops[-1][1]):
+            loops[-1] = loops[-1][0] * size, loops[-1][1]
+        elif size != 1:
+            loops.append((size, strides))
+    return tuple(loops or [(1, (0, 0, 0, 0))])

@@ -1,16 +1,13 @@
-"""Turns a variant into a CuPy kernel. CuPy compiles it on first use and keeps it on disk."""
+"""Turns a variant into a loaded kernel. CuPy compiles it on first use and keeps it on disk."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastnorm._arrays.ndarrays import CUDA_ADVICE, import_cupy
-
-if TYPE_CHECKING:
-    from fastnorm._gpu.plan import Variant
 
 FILES = (
     "call",
@@ -23,8 +20,8 @@ FILES = (
     "backward",
     "rescale",
 )
-# That must fit a multiprocessor together, which leaves each 128, 168 or 255 registers.
-RESIDENT_THREADS = (512, 384, 256)
+# That must fit a multiprocessor together, which leaves each 64, 128, 168 or 255 registers.
+RESIDENT_THREADS = (1024, 512, 384, 256)
 
 
 @cache
@@ -36,17 +33,15 @@ def kernel_source() -> str:
     )
 
 
-def sources_of(variant: Variant) -> Iterator[str]:
+def sources_of(name: str, constants: Mapping[str, int]) -> Iterator[str]:
     """The variant with ever more registers for each thread. The first that spills none is used."""
-    fitting = {max(threads // variant.layout.threads, 1) for threads in RESIDENT_THREADS}
-    for resident in sorted(fitting, reverse=True):
-        constants = variant.options._asdict() | variant.layout._asdict() | {"resident": resident}
-        values = ", ".join(f"{name} = {value:d}" for name, value in constants.items())
-        yield f"namespace variant {{ [[maybe_unused]] constexpr int {values}; }}\n{kernel_source()}"
-
-
-def name_of(variant: Variant) -> str:
-    return f"{variant.kernel}<{variant.real}>"
+    # Narrow loads need the most threads to keep the memory busy. Other kernels rarely fit so few.
+    is_narrow = name.startswith("chunk_moments") and constants["columns"]
+    steps = RESIDENT_THREADS[0 if is_narrow else 1 :]
+    for resident in sorted({max(step // constants["threads"], 1) for step in steps}, reverse=True):
+        values = "".join(f"{key} = {value}, " for key, value in constants.items())
+        declared = f"[[maybe_unused]] constexpr int {values}resident = {resident};"
+        yield f"namespace variant {{ {declared} }}\n{kernel_source()}"
 
 
 @cache
@@ -65,13 +60,12 @@ def compiler_options() -> tuple[str, ...]:
     return "-std=c++17", "--fmad=false", f"-I{headers}"
 
 
-@cache
-def kernel_for(variant: Variant) -> Any:
-    """A `cupy.RawKernel`, which loads itself on each device that it is called on."""
-    cupy, name = import_cupy(), name_of(variant)
-    for source in sources_of(variant):
+def load(name: str, constants: Mapping[str, int]) -> Any:
+    """A `cupy.cuda.Function` on the current device."""
+    cupy = import_cupy()
+    for source in sources_of(name, constants):
         module = cupy.RawModule(code=source, options=compiler_options(), name_expressions=[name])
         kernel = module.get_function(name)
         if kernel.local_size_bytes == 0:
             break
-    return kernel
+    return kernel.kernel

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastnorm import GradSums, Moments, merge_moments
+from fastnorm import GradSums, Moments
 from fastnorm.torch._internals import group_named
 
 
@@ -25,9 +25,20 @@ def merge(own: Moments, name: str) -> Moments:
     group = group_named(name)
     # Counts travel as float64, which is exact to 2^53.
     message = torch.stack([own.count.double(), own.mean, own.var])
-    messages = [torch.empty_like(message) for _ in range(group.size())]
-    dist.all_gather(messages, message, group)
-    return merge_moments([Moments(count.long(), mean, var) for count, mean, var in messages])
+    messages = message.new_empty(group.size(), *message.shape)
+    dist.all_gather_single(messages, message[None], group)
+    return merge_stacked(messages)
+
+
+def merge_stacked(messages: Tensor) -> Moments:
+    """`merge_moments`, in the same few launches for any number of ranks."""
+    counts, means, variances = messages.unbind(1)
+    count = counts.sum(0)
+    shares = counts / count.clamp(min=1)
+    rough = (shares * means).sum(0)
+    mean = rough + (shares * (means - rough)).sum(0)  # exact where the ranks agree
+    gaps = means - mean
+    return Moments(count.long(), mean, (shares * variances + shares * gaps * gaps).sum(0))
 
 
 def add_up(own: GradSums, name: str) -> GradSums:

@@ -4,7 +4,7 @@ extern __shared__ double exchange[];
 
 // Thread 0 tells the block a value, twice over. Bit 0 and bit 1 each leave out a barrier.
 template <int omitted>
-__global__ void broadcast(const float* x, float* y) {
+__global__ void broadcast(float* y, const float* x) {
   float total = 0;
   for (int turn = 0; turn < 2; ++turn) {
     if (threadIdx.x == 0) exchange[0] = x[turn];

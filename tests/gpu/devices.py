@@ -3,92 +3,88 @@
 import itertools
 import re
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
-from unittest import mock
+from importlib.util import find_spec
 
 import numpy as np
 
-from fastnorm._arrays.libraries import LIBRARIES
-from fastnorm._arrays.ndarrays import CuPy
 from fastnorm._gpu import backend, compiler, import_cupy
-from fastnorm._gpu.plan import Options
-from fastnorm._gpu.walk import Layout, Tuning
 from tests.gpu import emulator
-from tests.gpu.emulator.arrays import DeviceArray, Namespace
+from tests.gpu.emulator import driver
 from tests.support.devices import Device, exact_copy, extent
 
 # Thresholds that put small inputs through what large ones meet.
-SMALL = Tuning(values=2, least_threads=32, stream_threads=64, column_items=1)
+SMALL = {"values": 2, "least_threads": 32, "stream_threads": 64, "column_items": 1}
 TUNINGS = {
-    "default": Tuning(),
+    "default": {},
     # Teams of several warps that hold a row, and blocks that keep column sums over many rows.
-    "long": SMALL._replace(least_threads=64, busy_blocks=2, resident_threads=32, least_rows=3),
+    "long": dict(SMALL, least_threads=64, busy_blocks=2, resident_threads=32, least_rows=3),
     # Nothing is held: chunks of a few tiles, whole runs for teams, and merges of many partials.
-    "split": SMALL._replace(held_threads=0, stream_threads=32, busy_blocks=8, run_packs=1),
+    "split": dict(SMALL, held_threads=0, stream_threads=32, busy_blocks=8, run_packs=1),
     # The same, with lanes along the columns wherever statistics interleave.
-    "columns": SMALL._replace(values=4, held_threads=0, most_tiles=2, run_packs=999),
+    "columns": dict(SMALL, values=4, held_threads=0, most_tiles=2, run_packs=999),
 }
 KERNELS = re.findall(r"^KERNEL (\w+)", compiler.kernel_source(), re.MULTILINE)
 
 
 @cache
-def emulated_kernels(source):
+def emulated_kernels():
     names = [f"{kernel}<{real}>" for kernel in KERNELS for real in ("float", "double")]
-    return emulator.Module(source, names, Options._fields + Layout._fields)
+    return emulator.Module(compiler.kernel_source(), names)
 
 
 class Gpu(Device):
     def __init__(self, kind, name, tuning):
         self.kind, self.name, self.tuning = kind, f"{name}-{tuning}", TUNINGS[tuning]
 
+    @contextmanager
     def active(self):
-        return mock.patch.object(backend, "TUNING", self.tuning)
+        previous = backend.tune(**self.tuning)
+        try:
+            yield
+        finally:
+            backend.tune(**previous)
 
 
 class Emulated(Gpu):
-    """Each launch takes the next schedule, so two runs with equal bits prove two orders."""
+    """CuPy over the driver's double.
+
+    Each launch takes the next schedule, so two runs with equal bits prove two orders.
+    """
 
     slow = True
-    xp = Namespace()
+    ends = 0  # If not 0, only this many blocks run at each end of a grid.
+    module = None  # to run instead of the true kernels
 
     def __init__(self, tuning="default"):
         super().__init__("emulator", "emulator", tuning)
-        self.schedules = itertools.repeat(emulator.FORWARD)
-        self.source, self.launched = compiler.kernel_source(), []
-        self.ends = 0  # If not 0, only this many blocks run at each end of a grid.
+
+    @property
+    def xp(self):
+        return driver.install()
 
     @contextmanager
     def active(self):
         self.schedules, self.launched = itertools.cycle(range(7)), []
-        with super().active(), mock.patch.object(compiler, "kernel_for", self.kernel_for):
+        with super().active(), driver.listening(self.launch):
             yield
 
-    def kernel_for(self, variant):
-        return partial(self.launch, variant)
-
-    def launch(self, variant, grid, block, args, *, shared_mem):
-        self.launched.append(variant)
-        emulated_kernels(self.source).launch(
-            compiler.name_of(variant),
-            grid,
-            block,
-            args,
-            shared_mem=shared_mem,
-            schedule=next(self.schedules),
-            ends=self.ends,
-            variant=variant.options + variant.layout,
+    def launch(self, made):
+        self.launched.append(made)
+        kernel, threads = made.kernel, made.block[0] * made.block[1]
+        assert threads == kernel.threads if kernel.members else threads <= kernel.threads
+        (self.module or emulated_kernels()).launch(
+            *(kernel.name, made.blocks, made.block, made.arguments, made.shared_bytes),
+            *(next(self.schedules), self.ends, kernel.constants),
         )
 
     def put(self, array):
-        return DeviceArray(exact_copy(array)[0])
+        return driver.on_device(exact_copy(array)[0])
 
     def get(self, array):
-        assert isinstance(array, DeviceArray), f"{type(array)} is not an emulated device's array"
-        return array.memory.copy(order="K")
-
-
-LIBRARIES[DeviceArray] = CuPy(Emulated.xp)
+        assert isinstance(array, self.xp.ndarray), f"{type(array)} is not a CuPy array"
+        return driver.on_host(array).copy(order="K")
 
 
 class Real(Gpu):
@@ -154,11 +150,17 @@ class RealTorch(Real):
 
 @cache
 def gpu_count():
+    """Of real ones."""
     try:
-        return import_cupy().cuda.runtime.getDeviceCount()
+        return 0 if driver.is_installed() else import_cupy().cuda.runtime.getDeviceCount()
     except (ImportError, RuntimeError):
         return 0
 
 
-def gpu_devices():
-    return [*map(Emulated, TUNINGS), *map(RealCuPy, TUNINGS), RealTorch()]
+def gpu_devices(wanted):
+    """A process has one driver: the real one if `wanted` names a real device, else the double."""
+    real = [*map(RealCuPy, TUNINGS), RealTorch()]
+    if not find_spec("cupy") or any(wanted & {device.name, device.kind} for device in real):
+        return real
+    driver.install()
+    return [*map(Emulated, TUNINGS), *real]

@@ -50,9 +50,9 @@ def compile_source(source, name, architecture):
 
 
 @cache
-def compile_variant(variant, architecture):
-    for source in compiler.sources_of(variant):
-        compiled = compile_source(source, compiler.name_of(variant), architecture)
+def compile_kernel(kernel, architecture="sm_90"):
+    for source in compiler.sources_of(kernel.name, kernel.constants):
+        compiled = compile_source(source, kernel.name, architecture)
         if compiled.local_bytes == 0:
             break
     return compiled

@@ -1,49 +1,46 @@
-"""The way from a public function to a launch: CuPy's own arrays, devices, and missing pieces."""
+"""The way from a public function to a launch, through the real CuPy."""
 
-import ctypes
 import re
 import sys
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import fastnorm
 from fastnorm import _codes
-from fastnorm._gpu import compiler, launcher
-from fastnorm._gpu.plan import Options, Variant
-from fastnorm._gpu.walk import Layout, divisor
-from tests.gpu.devices import Emulated, RealCuPy, RealTorch, gpu_count
-from tests.gpu.emulator.arrays import current_device, on_device
-from tests.support.inputs import FLOATS
-from tests.support.problems import LAYOUTS, SIX_NORMS, each, make
+from fastnorm._arrays.ndarrays import CuPy
+from fastnorm._gpu import backend, compiler
+from fastnorm._gpu.compiler import load
+from tests.gpu.devices import Emulated, RealTorch, gpu_count
+from tests.gpu.emulator import driver
+from tests.support.inputs import F16, FLOATS
+from tests.support.problems import each, make
 
 
 @pytest.fixture
-def emulated():
-    device = Emulated()
-    with device.active():
-        yield device
+def cupy(emulated):
+    return emulated.xp
 
 
 @pytest.fixture
 def uncached():
     """For a test that changes what the compiler finds."""
-
-    def clear():
-        compiler.compiler_options.cache_clear()
-        compiler.kernel_for.cache_clear()
-
-    clear()
-    yield
-    clear()
+    compiler.compiler_options.cache_clear()
+    with mock.patch.dict(backend.functions, clear=True):
+        yield
+    compiler.compiler_options.cache_clear()
 
 
-def test_the_call_is_packed_in_the_order_of_its_struct():
+def test_the_kernels_know_the_call_in_the_same_order():
+    declared = (Path(__file__).parents[2] / "fastnorm/_call.pxd").read_text()
+    declared = re.search(r"struct Call:(.*?)\ncdef", re.sub(" *#.*", "", declared), re.DOTALL)[1]
     body = re.search(r"struct Call \{(.*?)\};", compiler.kernel_source(), re.DOTALL)[1]
-    fields = re.findall(r"(\w+)[,;]", re.sub("//.*", "", body))
-    assert fields == [*launcher.POINTERS, *launcher.BUFFERS, *launcher.SCRATCH, *launcher.NUMBERS]
+    assert re.findall(r"([a-z_]+)[,;\[]", body) == re.findall(r"(\w+)(?:,|$)", declared, re.M)
 
 
 @each("name", ["DType", "Activation", "Scaling"])
@@ -56,40 +53,101 @@ def test_the_kernels_know_the_same_codes(name):
 
 @each("value", [1, 2, 3, 7, 49, 2**31 - 1, 2**32, 2**32 + 1, 3**30, 2**62 + 1])
 def test_division_by_multiplication_is_exact(value):
-    _, multiplier, shift = divisor(value)
+    _, multiplier, shift = backend.divisor(value).values()
     last = (2**63 - 1) // value * value
     assert multiplier < 2**64
     for n in (0, value - 1, value, value + 1, last - 1, last, 2**63 - 1):
         assert 2 * n * multiplier >> 64 >> shift == n // value
 
 
-def test_work_goes_to_the_device_of_x(emulated, monkeypatch):
-    launch, current = emulated.launch, []
-
-    def noted(*args, **options):
-        current.append(current_device.get())
-        launch(*args, **options)
-
-    monkeypatch.setattr(emulated, "launch", noted)
-    with on_device(1):
+def test_work_goes_to_the_device_of_x(emulated, cupy):
+    with cupy.cuda.Device(1):
         x = emulated.put(np.ones((4, 6), np.float32)[:, ::2])
     y, stats = fastnorm.layer_norm(x, return_stats=True)
-    assert current == [y.device.id] == [stats.rstd.device.id] == [1]
-    assert current_device.get() == 0
+    assert [made.device for made in emulated.launched] == [y.device.id] == [1]
+    assert (stats.rstd.device.id, cupy.cuda.Device().id) == (1, 0)
+
+
+def test_a_thread_that_is_new_to_cuda_gets_a_context(emulated):
+    x = emulated.put(np.float32([1, 3]))
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(fastnorm.layer_norm, x, eps=0).result()
+    assert emulated.get(y).tolist() == [-1, 1]
+
+
+def test_work_and_scratch_follow_the_current_stream(cupy):
+    """CuPy's pool keeps each stream's memory apart, so scratch is reused only in order."""
+    device, pool, stream = Emulated("split"), cupy.cuda.MemoryPool(), cupy.cuda.Stream()
+    with device.active(), cupy.cuda.using_allocator(pool.malloc), stream:
+        make("group", "last").check(device, out="fresh")
+    assert {made.stream for made in device.launched} == {stream.ptr}
+    assert pool.n_free_blocks() > 0
+    pool.free_all_blocks(stream)
+    assert pool.total_bytes() == 0
+
+
+@pytest.fixture
+def torch_on_cuda(cupy, monkeypatch):
+    """The library of tensors, over a torch whose stream is 77 and which leaves GPU 0 alone."""
+    torch = pytest.importorskip("torch")
+    from fastnorm._arrays.tensors import Torch
+
+    @contextmanager
+    def guard(device):
+        with mock.patch.object(driver.thread, "device", device):
+            yield
+
+    stream = SimpleNamespace(__cuda_stream__=lambda: (0, 77))
+    monkeypatch.setattr(torch.cuda, "device", guard)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    return Torch()
+
+
+def test_a_tensor_on_another_gpu_does_not_open_the_first(torch_on_cuda, cupy):
+    driver.entered.clear()
+    with torch_on_cuda.activate(1):
+        assert (cupy.cuda.Device().id, cupy.cuda.get_current_stream().ptr) == (1, 77)
+    assert 0 not in driver.entered
+
+
+def test_a_tensor_leaves_the_stream_that_cupy_uses(torch_on_cuda, cupy):
+    stream = cupy.cuda.Stream().use()
+    try:
+        with torch_on_cuda.activate(0):
+            assert cupy.cuda.get_current_stream().ptr == 77
+        assert cupy.cuda.get_current_stream() is stream
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+def test_a_foreign_array_waits_on_the_stream_of_x(torch_on_cuda, emulated, monkeypatch):
+    x, weight = emulated.put(np.float32([1, 3])), emulated.put(np.float32([2, 5]))
+    monkeypatch.setattr(CuPy, "activate", torch_on_cuda.activate)
+    export = mock.Mock(wraps=weight.__dlpack__)
+    foreign = SimpleNamespace(__dlpack__=export, __dlpack_device__=weight.__dlpack_device__)
+    assert emulated.get(fastnorm.layer_norm(x, foreign, eps=0)).tolist() == [-2, 5]
+    assert export.call_args.kwargs["stream"] == 77
+
+
+def test_torch_keeps_its_own_error_for_a_full_gpu(torch_on_cuda, monkeypatch):
+    torch = torch_on_cuda.xp
+    monkeypatch.setattr(torch, "empty_strided", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        torch_on_cuda.empty((8,), (1,), _codes.DType.FLOAT32, 0)
 
 
 def test_another_alignment_gets_other_kernels(emulated):
     memory = emulated.put(np.arange(68, dtype=np.float32))
     for start in (0, 1, 4):
         fastnorm.layer_norm(memory[start : start + 64])
-        assert emulated.launched[-1].options.aligned == (start != 1)
+        assert emulated.launched[-1].kernel.aligned == (start != 1)
 
 
 @each("name", ["weight", "out", "mask"])
 def test_arrays_on_different_devices_are_refused(name, emulated):
     x = np.ones((2, 3, 4), np.float32)
     host = {"weight": x[0, :, 0], "out": x, "mask": x > 0}[name]
-    with on_device(1):
+    with emulated.xp.cuda.Device(1):
         other = emulated.put(host)
     for first, second, places in [
         (emulated.put(x), other, "GPU 1.*GPU 0"),
@@ -101,19 +159,21 @@ def test_arrays_on_different_devices_are_refused(name, emulated):
     assert emulated.launched == []
 
 
-def test_a_kernel_that_fails_to_compile_leaves_everything_as_it_was(monkeypatch):
-    device = Emulated("split")
-
-    def all_but_the_last(variant):
-        if variant.kernel == "normalize":
+@pytest.mark.usefixtures("uncached", "emulated")
+def test_a_kernel_that_fails_to_compile_leaves_everything_as_it_was():
+    def all_but_the_last(name, constants):
+        if name.startswith("normalize"):
             raise RuntimeError("no compiler")
-        return device.kernel_for(variant)
+        return driver.Kernel(name, constants)
 
+    device = Emulated("split")
     x, mean, var = (device.put(np.ones(shape)) for shape in [(8, 3), 3, 3])
-    with device.active(), monkeypatch.context() as patch:
-        patch.setattr(compiler, "kernel_for", all_but_the_last)
-        with pytest.raises(RuntimeError, match="no compiler"):
-            fastnorm.batch_norm(x, running_mean=mean, running_var=var, training=True)
+    with (
+        device.active(),
+        mock.patch.object(compiler, "load", all_but_the_last),
+        pytest.raises(RuntimeError, match="no compiler"),
+    ):
+        fastnorm.batch_norm(x, running_mean=mean, running_var=var, training=True)
     assert device.launched == []
 
 
@@ -139,73 +199,31 @@ def test_a_missing_compiler_or_header_is_named(monkeypatch):
         compiler.compiler_options()
 
 
-class CuPyOverHostMemory(RealCuPy):
-    """Real `cupy.ndarray` objects, which need no driver until CuPy itself launches a kernel."""
-
-    def __init__(self, tuning):
-        super().__init__(tuning)
-        self.emulated = Emulated(tuning)
-
-    def allocate(self, size):
-        memory, cuda = np.full(size, 0xFF, np.uint8), self.xp.cuda
-        return cuda.MemoryPointer(cuda.UnownedMemory(memory.ctypes.data, size, memory, 0), 0)
-
-    def upload(self, memory):
-        start = self.allocate(memory.size)
-        ctypes.memmove(start.ptr, memory.ctypes.data, memory.size)
-        return start
-
-    def download(self, start, size):
-        return np.frombuffer(ctypes.string_at(start.ptr, size), np.uint8)
-
-    def raw_module(self, *, code, options, name_expressions):
-        """What the kernel is comes from the source and the name alone, as it does for CuPy."""
-        constants = {k: int(v) for k, v in re.findall(r"(\w+) = (-?\d+)", code.split("\n")[0])}
-        parts = [kind(*map(constants.get, kind._fields)) for kind in (Options, Layout)]
-
-        def get_function(name):
-            assert name in name_expressions
-            kernel = self.emulated.kernel_for(Variant(*re.findall(r"\w+", name), *parts))
-            kernel.local_size_bytes = 0
-            return kernel
-
-        return SimpleNamespace(get_function=get_function)
-
-
-@pytest.fixture(params=["default", "split"])
-def hosted(request, monkeypatch, uncached):
-    cupy = pytest.importorskip("cupy")
-    device = CuPyOverHostMemory(request.param)
-    monkeypatch.setattr(cupy, "RawModule", device.raw_module)
-    monkeypatch.setattr(cupy.cuda, "Device", nullcontext)
-    with device.active(), cupy.cuda.using_allocator(device.allocate):
-        yield device
-
-
-@each("layout", LAYOUTS)
-@each("norm", [*SIX_NORMS, "add_rms"])
-@each("dtype", FLOATS)
-def test_cupy_in_cupy_out(norm, layout, dtype, hosted):
-    problem = make(norm, layout, dtype)
-    fresh = problem.check(hosted, out="fresh")
-    for out in ("fresh", "given", "in_place", "in_place"):
-        problem.run(hosted, out).assert_same_bits(fresh)
-    assert hosted.emulated.launched
-
-
 @pytest.mark.usefixtures("uncached")
+def test_cupy_compiles_loads_and_launches(emulated, monkeypatch):
+    """The emulator then runs the source of what was loaded."""
+
+    def load_and_tell_the_double(name, constants):
+        function = load(name, constants)
+        driver.kernels[function.ptr] = driver.Kernel(name, constants)
+        return function
+
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "1")
+    with mock.patch.object(compiler, "load", load_and_tell_the_double):
+        make("layer", "last", F16).check(emulated)
+    assert {type(f) for f in backend.functions.values()} == {emulated.xp.cuda.Function}
+
+
 @pytest.mark.parametrize(("spills", "resident"), [([0], 4), ([8, 0], 3), ([64, 8, 8], 2)])
-def test_a_kernel_that_spills_gets_more_registers(spills, resident, monkeypatch):
-    cupy, sizes = pytest.importorskip("cupy"), iter(spills)
+def test_a_kernel_that_spills_gets_more_registers(spills, resident, cupy, monkeypatch):
+    sizes = iter(spills)
 
     def raw_module(*, code, **_):
-        kernel = SimpleNamespace(code=code, local_size_bytes=next(sizes))
+        kernel = SimpleNamespace(kernel=code, local_size_bytes=next(sizes))
         return SimpleNamespace(get_function=lambda name: kernel)
 
     monkeypatch.setattr(cupy, "RawModule", raw_module)
-    layout = Layout(128, *[1] * (len(Layout._fields) - 1))
-    kernel = compiler.kernel_for(Variant("normalize", "float", Options(), layout))
-    assert f"resident = {resident};" in kernel.code
+    assert f"resident = {resident};" in load("normalize<float>", {"threads": 128})
 
 
 @each("dtype", [*FLOATS, np.dtype(bool), np.dtype(np.uint16)])

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import fastnorm
+from fastnorm._gpu.compiler import kernel_source
 from tests.gpu import emulator
-from tests.gpu.devices import Emulated
-from tests.gpu.emulator import FORWARD, REVERSED, KernelFault, Pointer
-from tests.support.problems import each, make
+from tests.gpu.emulator import FORWARD, REVERSED, KernelFault
+from tests.support.problems import each
 
 HERE = Path(__file__).parent
 NAMES = "half_wait half_shuffle fill fill_shared copy_pack double_up"
@@ -24,19 +25,18 @@ def module():
     return emulator.Module((HERE / "broken.cu").read_text(), names)
 
 
-def launch(name, size, *rest, blocks=1, threads=32, **options):
-    """Run a kernel on `size` float32 zeros, and return them."""
-    y = np.zeros(size, np.float32)
-    module().launch(name, (blocks,), (threads,), (Pointer(y), *rest), **options)
+def launch(name, y, *rest, blocks=1, threads=32, **options):
+    """Run a kernel on a float32 array, or on that many zeros, and return it."""
+    y = np.zeros(y, np.float32) if isinstance(y, int) else y
+    values = [np.array(v.ctypes.data if np.ndim(v) else v) for v in (y, *rest)]
+    addresses = np.array([value.ctypes.data for value in values])
+    module().launch(name, blocks, (threads, 1), addresses.ctypes.data, **options)
     return y
 
 
 def broadcast_is_right(omitted, schedule):
-    x, y = np.float32([1, 2]), np.zeros(128, np.float32)
-    arguments = Pointer(x), Pointer(y)
-    name = f"broadcast<{omitted}>"
-    module().launch(name, (1,), (128,), arguments, shared_mem=8, schedule=schedule)
-    return (y == 3).all()
+    x, name = np.float32([1, 2]), f"broadcast<{omitted}>"
+    return (launch(name, 128, x, threads=128, shared_bytes=8, schedule=schedule) == 3).all()
 
 
 def test_a_right_kernel_passes_in_every_order():
@@ -52,14 +52,14 @@ def test_a_missing_barrier_before_reuse_shows():
 
 
 @each("barrier", [0, 1])
-def test_the_shared_tests_miss_neither_barrier_of_the_real_kernels(barrier):
-    device = Emulated("long")
-    parts = device.source.split("__syncthreads();")
-    assert len(parts) == 3
-    device.source = parts[0] + "__syncthreads();" * barrier + parts[1]
-    device.source += "__syncthreads();" * (1 - barrier) + parts[2]
-    with device.active(), pytest.raises(AssertionError, match="out of bounds"):
-        make("layer", "last").check(device)
+def test_neither_barrier_of_the_real_kernels_can_be_missed(barrier, emulated):
+    x = emulated.put(np.random.default_rng(0).standard_normal((4, 4096), np.float32))
+    right = emulated.get(fastnorm.layer_norm(x))
+    first, second, third = kernel_source().split("__syncthreads();")
+    source = "".join([first, "__syncthreads();" * barrier, second])
+    source += "__syncthreads();" * (1 - barrier) + third
+    emulated.module = emulator.Module(source, ["forward_held<float>"])
+    assert not np.allclose(emulated.get(fastnorm.layer_norm(x)), right, atol=1e-3)
 
 
 def test_a_barrier_that_some_threads_skip_is_a_fault():
@@ -72,23 +72,14 @@ def test_a_shuffle_that_some_lanes_skip_is_a_fault():
         launch("half_shuffle", 32)
 
 
-@each("value", [1.5, np.float64(1.5), np.int32(1), np.float16(1.5), np.zeros(2, np.float32)])
-def test_a_wrong_scalar_type_is_a_fault(value):
-    assert (launch("fill", 32, np.float32(1.5)) == 1.5).all()
-    with pytest.raises(KernelFault, match=r"takes \['P8', 'f4'\]|one element"):
-        launch("fill", 32, value)
-
-
-@each("options", [{"blocks": 0}, {"blocks": 2**31}, {"threads": 2048}, {"shared_mem": 49 << 10}])
+@each("options", [{"blocks": 0}, {"blocks": 2**31}, {"threads": 2048}, {"shared_bytes": 49 << 10}])
 def test_a_launch_beyond_a_device_is_a_fault(options):
     with pytest.raises(KernelFault, match=r"grid|block size|shared memory"):
         launch("fill", 32, np.float32(1), **options)
 
 
 def test_subnormals_are_flushed_in_a_kernel_alone():
-    y = np.full(32, 1e-40, np.float32)
-    module().launch("double_up", (1,), (32,), (Pointer(y),))
-    assert not y.any()
+    assert not launch("double_up", np.full(32, 1e-40, np.float32)).any()
     assert np.float32(1e-40) * np.float32(2) > 0
 
 
@@ -109,7 +100,11 @@ def under_sanitizers(statement):
     ("right", "wrong", "report"),
     [
         ("'fill', 32, np.float32(1)", "'fill', 31, np.float32(1)", "heap-buffer-overflow"),
-        ("'fill_shared', 1, shared_mem=256", "'fill_shared', 1, shared_mem=248", "after-poison"),
+        (
+            "'fill_shared', 1, shared_bytes=256",
+            "'fill_shared', 1, shared_bytes=248",
+            "after-poison",
+        ),
         ("'copy_pack', 8, 4", "'copy_pack', 8, 1", "misaligned address"),
     ],
     ids=["global_overrun", "shared_overrun", "misaligned_pack"],

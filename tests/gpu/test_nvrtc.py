@@ -2,165 +2,145 @@
 
 import re
 
+import numpy as np
 import pytest
 
-from fastnorm._codes import Activation, DType, Scaling
-from fastnorm._gpu.plan import ABSENT, Loops, Options, plan_backward, plan_forward, plan_requantize
-from fastnorm._gpu.rescale import variant_for
-from fastnorm._gpu.walk import Tuning
+import fastnorm
+from fastnorm import _core
 from tests.gpu.devices import KERNELS
-from tests.gpu.nvrtc import compile_source, compile_variant
+from tests.gpu.emulator.driver import launches_of
+from tests.gpu.nvrtc import compile_kernel, compile_source
+from tests.gpu.steps import blank, step
+from tests.support.inputs import F16, F32, F64
 from tests.support.problems import each
 
-pytest.importorskip("cupy")
+pytestmark = pytest.mark.usefixtures("emulated")
 
-F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
-each_architecture = each("architecture", ["sm_80", "sm_90"])
-NOWHERE = (0, 0, 0, 0, 0)
-
-
-def rows(length):
-    return Loops((4096, 1, 1, length, 1), (0, 0, 0, 1, 0), NOWHERE, length)
-
-
-def groups(samples, channels, pixels, *, last=False):
-    """32 groups of `channels` each, and a mask of one value for each pixel."""
-    weight_strides = (0, 0, channels, 1, 0)
-    if last:
-        sizes, mask_strides = (samples, pixels, 32, channels, 1), (pixels, 1, 0, 0, 0)
-    else:
-        sizes, mask_strides = (samples, 1, 32, channels, pixels), (pixels, 0, 0, 0, 1)
-    return Loops(sizes, weight_strides, mask_strides, 32 * channels)
-
-
-def batch(rows, channels, run):
-    return Loops((1, rows, channels, 1, run), (0, 0, 1, 0, 0), (0, run, 0, 0, 1), channels)
-
-
+ABSENT, BF16 = -1, np.dtype(pytest.importorskip("ml_dtypes").bfloat16)
+# The operator, the shape, and whether the channels are last.
 REGIMES = {
-    "short_rows": rows(96),
-    "long_rows": rows(8192),
-    "longest_held": groups(8, 1, 16384),
-    "split_rows": rows(2**17),
-    "few_huge_groups": groups(1, 4, 512 * 512),
-    "batch_first": batch(32, 64, 56 * 56),
-    "columns": groups(2, 10, 64 * 64, last=True),
-}
-FUSIONS = {
-    "masked_silu": {"masked": True, "activation": Activation.SILU},
-    "gelu": {"activation": Activation.GELU},
-    "gelu_tanh": {"activation": Activation.GELU_TANH},
-    "inference_relu": {"given": True, "activation": Activation.RELU},
-    "mvn_leaky": {"scaling": Scaling.OUTSIDE_SQRT, "activation": Activation.LEAKY_RELU},
+    "short_rows": ("layer_norm", (4096, 96), False),
+    "long_rows": ("layer_norm", (4096, 8192), False),
+    "longest_held": ("group_norm", (8, 32, 16384), False),
+    "split_rows": ("layer_norm", (512, 2**17), False),
+    "few_huge_groups": ("group_norm", (1, 128, 512 * 512), False),
+    "batch_first": ("batch_norm", (32, 64, 56 * 56), False),
+    "columns": ("group_norm", (2, 320, 64 * 64), True),
 }
 
 
-def forward_variants(shape, dtype, /, **options):
-    types = dict.fromkeys(["x", "y", "weight", "bias"], dtype)
-    plan = plan_forward(shape, Options(**types | options), True, Tuning())
-    return [launch.variant for launch in plan.launches]
+def pytest_generate_tests(metafunc):
+    """A kernel takes up to a second to compile, so most of the grid waits for --grid."""
+    grid = metafunc.config.getoption("--grid")
+    if "architecture" in metafunc.fixturenames:
+        metafunc.parametrize("architecture", ["sm_80", "sm_90"] if grid else ["sm_90"])
+    if "float_type" in metafunc.fixturenames:
+        metafunc.parametrize("float_type", [F16, BF16, F32, F64] if grid else [BF16, F32], ids=str)
 
 
-def backward_variants(shape, dtype, **options):
-    types = dict.fromkeys(["x", "dy", "dx", "weight", "bias"], dtype)
-    plan = plan_backward(shape, Options(**types | options), True, False, Tuning())
-    return [launch.variant for launch in plan.launches]
+def both_ways(regime, dtype, **options):
+    operator, shape, last = REGIMES[regime]
+    return step(operator, shape, dtype, last, num_groups=32, **options).kernels
 
 
-def both_ways(shape, dtype, **options):
-    return forward_variants(shape, dtype, **options) + backward_variants(shape, dtype, **options)
+def forward(regime, dtype, **options):
+    operator, shape, last = REGIMES[regime]
+    norm = _core.define(operator, blank(shape, dtype, last), num_groups=32)
+    return [made.kernel for made in launches_of(norm.forward, **options)]
 
 
-def check(variants, architecture, vectors=True):
-    """Nothing leaves the registers, and each pack of a tile is one 16-byte access."""
-    for variant in variants:
-        compiled = compile_variant(variant, architecture)
-        assert compiled.local_bytes == 0, variant
+def check(kernels, architecture, vectors=True):
+    """Nothing leaves the registers, and each pack of a tile is one access."""
+    for kernel in kernels:
+        compiled = compile_kernel(kernel, architecture)
+        assert compiled.local_bytes == 0, kernel
         assert "warning" not in compiled.log
-        assert not re.search(r"\b(atom|red)\.", compiled.ptx), variant
-        if not vectors or variant.kernel.startswith("merge"):
+        assert not re.search(r"\b(atom|red)\.", compiled.ptx), kernel
+        if not vectors or kernel.kind.startswith("merge"):
             continue
-        options, packs = variant.options, variant.layout.packs
-        inputs = 1 + sum(t != ABSENT for t in (options.dy, options.residual, options.dtotal))
-        outputs = sum(t != ABSENT for t in (options.y, options.dx, options.residual))
-        assert compiled.access_sizes("ld").count(16) >= inputs * packs, variant
-        assert compiled.access_sizes("st").count(16) >= outputs * packs, variant
+        is_narrow = kernel.kind == "chunk_moments" and kernel.columns  # two values of each row
+        size = {0: 4, 1: 4, 2: 8, 3: 16}[kernel.x] if is_narrow else 16
+        inputs = 1 + sum(t != ABSENT for t in (kernel.dy, kernel.residual, kernel.dtotal))
+        outputs = sum(t != ABSENT for t in (kernel.y, kernel.dx, kernel.residual))
+        assert compiled.access_sizes("ld").count(size) >= inputs * kernel.packs, kernel
+        assert compiled.access_sizes("st").count(size) >= outputs * kernel.packs, kernel
 
 
 def test_the_regimes_reach_every_kernel():
-    reached = {v.kernel for shape in REGIMES.values() for v in both_ways(shape, F32)}
+    reached = {kernel.kind for regime in REGIMES for kernel in both_ways(regime, F32)}
     assert reached == set(KERNELS) - {"requantize", "rescale"}
 
 
-@each_architecture
-@pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=lambda dtype: dtype.name)
 @each("regime", REGIMES)
-def test_each_regime_and_type(regime, dtype, architecture):
-    check(both_ways(REGIMES[regime], dtype), architecture)
+def test_each_regime_and_type(regime, float_type, architecture):
+    check(both_ways(regime, float_type), architecture)
 
 
-@each_architecture
-@each("fusion", FUSIONS)
+@each("activation", ["silu", "gelu", "gelu_tanh", "leaky_relu"])
 @each("regime", ["longest_held", "columns"])
-def test_masks_and_activations(regime, fusion, architecture):
-    check(both_ways(REGIMES[regime], BF16, **FUSIONS[fusion]), architecture)
+def test_masks_and_activations(regime, activation, architecture):
+    samples, _, pixels = REGIMES[regime][1]
+    mask = blank((samples, 1, pixels), bool) if activation == "silu" else None
+    check(both_ways(regime, BF16, activation=activation, mask=mask), architecture)
 
 
-@each_architecture
-@each("regime", ["short_rows", "long_rows", "split_rows"])
-def test_add_rms_norm(regime, architecture):
-    shape, rms = REGIMES[regime], {"centred": False, "bias": ABSENT}
-    check(forward_variants(shape, BF16, residual=BF16, total=BF16, **rms), architecture)
-    check(backward_variants(shape, BF16, dtotal=BF16, **rms), architecture)
+@each("last", [False, True])
+def test_inference(last, architecture):
+    made = step("batch_norm", (32, 64, 56 * 56), BF16, last, given=True, activation="relu")
+    check(made.kernels, architecture)
 
 
-@each_architecture
-@pytest.mark.parametrize("dtype", [DType.UINT8, DType.INT16, DType.UINT16], ids=lambda t: t.name)
+@each("length", [96, 8192, 2**17])
+def test_add_rms_norm(length, architecture):
+    check(step("rms_norm", (512, length), BF16, residual=True).kernels, architecture)
+
+
+def test_half_of_a_multiprocessor_fits_the_moments_of_columns(float_type, architecture):
+    kernel = both_ways("columns", float_type)[0]
+    assert compile_kernel(kernel, architecture).registers <= (128 if float_type == F64 else 64)
+
+
+@each("dtype", ["uint8", "int16", "uint16"])
+def test_integer_input(dtype, architecture):
+    """A pack fills 16 bytes of y."""
+    kernels = forward("longest_held", dtype) + forward("columns", dtype)
+    check(kernels, architecture, vectors=False)
+    loads = compile_kernel(kernels[0], architecture).access_sizes("ld")
+    assert loads.count(4 * np.dtype(dtype).itemsize) >= kernels[0].packs
+
+
+@each("dtype", ["int8", "uint8"])
+@each("last", [False, True])
+def test_the_int8_kernel_moves_16_bytes_and_rounds_twice(last, dtype, architecture):
+    x, scale = blank((32, 64, 56 * 56), dtype, last), blank((64,), F32)
+    (made,) = launches_of(_core.define("batch_norm", x, scale, scale).requantize)
+    check([made.kernel], architecture)
+    assert "fma." not in compile_kernel(made.kernel, architecture).ptx
+
+
 @each("regime", ["longest_held", "columns"])
-def test_integer_input(regime, dtype, architecture):
-    """A pack fills 16 bytes of y or, without y, has 8 values."""
-    for y, width in ((F32, 4), (ABSENT, 8)):
-        variants = forward_variants(REGIMES[regime], ABSENT, x=dtype, y=y)
-        check(variants, architecture, vectors=False)
-        loads = compile_variant(variants[0], architecture).access_sizes("ld")
-        assert loads.count(width * (1 if dtype == DType.UINT8 else 2)) >= variants[0].layout.packs
+def test_z_scores_with_gaps(regime, float_type, architecture):
+    check(forward(regime, float_type, skips_nan=True, ddof=1), architecture)
 
 
-@each_architecture
-@pytest.mark.parametrize("dtype", [DType.INT8, DType.UINT8], ids=lambda dtype: dtype.name)
-@each("run", [1, 56 * 56])
-def test_the_int8_kernel_moves_16_bytes_and_rounds_twice(run, dtype, architecture):
-    options = Options(x=dtype, y=DType.INT8, weight=F32, bias=F32)
-    (launch,) = plan_requantize(batch(32, 64, run), options, Tuning()).launches
-    check([launch.variant], architecture)
-    assert "fma." not in compile_variant(launch.variant, architecture).ptx
-
-
-@pytest.mark.parametrize("dtype", [F16, F32, F64], ids=lambda dtype: dtype.name)
-@each("regime", ["longest_held", "columns"])
-def test_z_scores_with_gaps(regime, dtype):
-    options = {"weight": ABSENT, "bias": ABSENT, "skips_nan": True, "corrected": True}
-    check(forward_variants(REGIMES[regime], dtype, **options), "sm_90")
-
-
-@each_architecture
 def test_known_statistics(architecture):
-    variants = [variant_for(3, DType.UINT8, F16), variant_for(1, F64, BF16)]
-    check(variants, architecture, vectors=False)
+    for dtype in (np.uint8, F64):
+        x = blank((4, 3, 5), dtype)
+        (made,) = launches_of(fastnorm.standardize, x, [0, 1, 2], [1, 2, 3], channel_axis=1)
+        check([made.kernel], architecture, vectors=False)
 
 
-@each_architecture
 @each("length", [1, 49, 771, 4095, 8191])
 def test_odd_lengths(length, architecture):
-    check(both_ways(rows(length), F32), architecture, vectors=False)
+    check(step("layer_norm", (512, length), F32).kernels, architecture, vectors=False)
 
 
-@each_architecture
 def test_only_the_unaligned_arrays_get_narrow_accesses(architecture):
-    shape = REGIMES["long_rows"]
-    check(forward_variants(shape, F32, aligned_small=False), architecture)
-    (variant,) = forward_variants(shape, F32, aligned=False, aligned_small=False)
-    compiled = compile_variant(variant, architecture)
+    weight = blank((8192,), F32, skip=1)
+    (made,) = launches_of(fastnorm.layer_norm, blank((8, 8192), F32), weight)
+    check([made.kernel], architecture)
+    (made,) = launches_of(fastnorm.layer_norm, blank((8, 8192), F32, skip=1), weight)
+    compiled = compile_kernel(made.kernel, architecture)
     assert max(compiled.access_sizes("ld") + compiled.access_sizes("st")) < 16
 
 

@@ -8,25 +8,30 @@ import pytest
 
 import fastnorm
 from tests.gpu.devices import KERNELS, TUNINGS, Emulated
-from tests.gpu.emulator.arrays import DeviceArray
+from tests.gpu.emulator.driver import on_device
 from tests.support.bounds import assert_same_bits
 from tests.support.devices import exact_copy
 from tests.support.inputs import F16, F32, F64, noise, random_mask
 from tests.support.problems import LAYOUTS, build, each, make
 
+pytestmark = pytest.mark.usefixtures("emulated")
+
 HELD = {"forward_held", "backward_held", "merge_parameters"}
 SPLIT = set(KERNELS) - {"forward_held", "backward_held", "requantize", "rescale"}
+SPLIT_ROWS = SPLIT - {"input_gradient"}
 
 # The norm, its (N, C, T), where C lies, its options, and the kernels that it must reach.
 REGIMES = {
     "short_rows": ("layer", (70, 96, 1), "last", {"axis": 1}, HELD),
     "warp_rows": ("rms", (19, 768, 1), "last", {"axis": 1}, HELD),
     "long_rows": ("add_layer", (9, 4096, 1), "last", {"axis": 1}, HELD),
+    "five_warps": ("layer", (9, 2560, 1), "last", {"axis": 1}, HELD),
     "ragged_rows": ("layer", (9, 3001, 1), "last", {"axis": 1}, HELD),
     "across_channels": ("layer", (2, 96, 49), "first", {"axis": 1}, HELD),
     "held_planes": ("instance", (1, 2, 8192), "first", {}, HELD),
     "small_images": ("batch", (32, 5, 49), "first", {}, HELD),
-    "split_rows": ("layer", (2, 40_000, 1), "last", {"axis": 1}, SPLIT),
+    "split_rows": ("layer", (2, 40_000, 1), "last", {"axis": 1}, SPLIT_ROWS),
+    "split_rms": ("add_rms", (3, 20_000, 1), "last", {"axis": 1}, SPLIT_ROWS),
     "few_huge_groups": ("group", (1, 6, 20_000), "first", {"num_groups": 2}, SPLIT),
     "batch_first": ("batch", (13, 2, 3136), "first", {}, SPLIT),
     "batch_columns": ("batch", (2, 24, 3000), "last", {}, SPLIT),
@@ -35,20 +40,13 @@ REGIMES = {
 }
 
 
-@pytest.fixture
-def emulated():
-    device = Emulated()
-    with device.active():
-        yield device
-
-
 def problem_of(regime, dtype, **more):
     norm, shape, layout, options, _ = REGIMES[regime]
     return build(norm, shape, LAYOUTS[layout], dtype, **options, **more)
 
 
 def kernels_of(device):
-    return {variant.kernel for variant in device.launched}
+    return {made.kernel.kind for made in device.launched}
 
 
 @each("dtype", [F16, F32, F64])
@@ -70,9 +68,9 @@ def test_each_tuning_forces_its_regime_on_a_small_input(tuning):
     with device.active():
         make("group", "last").check(device)
         make("layer", "last").check(device)
-    layouts = [variant.layout for variant in device.launched]
+    layouts = [made.kernel for made in device.launched]
     assert ("forward_held" in kernels_of(device)) == (tuning in ("default", "long"))
-    assert tuning != "long" or any(layout.members > 32 for layout in layouts)
+    assert tuning != "long" or any(made.block[0] > 32 for made in device.launched)
     assert tuning != "split" or any(layout.chunked and not layout.columns for layout in layouts)
     assert tuning != "columns" or any(layout.chunked and layout.columns for layout in layouts)
 
@@ -87,7 +85,7 @@ class Unaligned(Emulated):
     def put(self, array):
         skip = array.itemsize * (array.ndim == self.rank)
         copy, _ = exact_copy(array, lambda size: np.empty(size + skip, np.uint8)[skip:])
-        return DeviceArray(copy)
+        return on_device(copy)
 
 
 @each("tuning", TUNINGS)
@@ -101,7 +99,7 @@ def test_alignment_changes_no_bit(norm, layout, dtype, tuning):
         device = Unaligned(tuning, rank)
         with device.active():
             results.append(problem.check(device))
-        options = [variant.options for variant in device.launched]
+        options = [made.kernel for made in device.launched]
         assert all(o.aligned for o in options) == (rank != 3)
         assert all(o.aligned_small for o in options) == (rank != 1)
     for result in results[1:]:
@@ -114,7 +112,7 @@ def test_the_far_end_of_over_2_to_the_32_elements(norm, layout, emulated):
     """Only the blocks at each end run, so the pages between are never touched."""
 
     def call(x):
-        x = DeviceArray(x if layout == "first" else x.transpose(0, 2, 1))
+        x = on_device(x if layout == "first" else x.transpose(0, 2, 1))
         if norm == "layer":
             return fastnorm.layer_norm(x, axis=1, out=x)
         mean, var = (emulated.put(np.full(x.shape[1], value)) for value in (0.5, 4.0))

@@ -1,8 +1,8 @@
-// What every kernel is told about one call. fastnorm/_call.pxd explains the fields.
+// What every kernel is told about one call: the Call of fastnorm/_call.pxd, byte for byte.
 //
-// compiler.py joins these files, in its own order, after `namespace variant`: the constants of
-// plan.Variant. Tests on them fold away and UNROLLED loops leave every array in registers, so an
-// array's unused entries cost nothing. They are never used as template arguments or array
+// compiler.py joins these files, in its own order, after `namespace variant`: the constants of a
+// Variant in launches.pxi. Tests on them fold away and UNROLLED loops leave every array in
+// registers, so an array's unused entries cost nothing. They are never template arguments or array
 // sizes, which lets the tests' emulator make them variables and run all variants from one build.
 
 #include <cuda_bf16.h>
@@ -26,21 +26,33 @@ constexpr int WIDEST = 16;       // values in a pack
 constexpr int MOST_PACKS = 16;   // packs in a tile
 constexpr int MOST_VALUES = 64;  // values in a tile
 
-// A small array. Its type is left to run time, to keep the variants few.
+// The types of statistics and of the parameters' gradients are left to run time, to keep the
+// variants few.
 struct Buffer {
   void* data;
-  Index type;
+  int dtype;
+
+  INLINE operator void*() const { return data; }
 };
 
 struct Call {
-  void *x, *y, *residual, *total, *dy, *dtotal, *dx, *weight, *bias, *mask;
-  double *mean, *rstd, *var, *given_dy, *given_dy_xhat;
+  Index loops[16];
+  Buffer x, weight, bias;
+  const void* mask;
+  int centred, scaling;
+  double eps;
+  int activation;
+  double negative_slope;
+  double *mean, *rstd, *var;
   Index *count, *given_count;
-  Buffer given_mean, given_var, running_mean, running_var, dweight, dbias;
-  double* partials;     // scratch: one plane for each sum that chunks hand to a merge kernel
-  double* projections;  // scratch: a Projection for each statistic
-  double eps, negative_slope, momentum, ddof;
-  Index unbiased;
+  Buffer y, residual, total, given_mean, given_var, running_mean, running_var;
+  double momentum;
+  int unbiased;
+  double ddof;
+  int skips_nan;
+  Buffer dy, dtotal, dx, dweight, dbias;
+  double *given_dy, *given_dy_xhat;
+  int frozen;
 };
 
 template <class T>

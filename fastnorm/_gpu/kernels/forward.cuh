@@ -68,7 +68,7 @@ KERNEL chunk_moments(const Call call, const Walk walk) {
   UNROLLED(c, cells_in_pack()) {
     const Moments m = merge_over_team(moments[c]);
     if (!job.leads) continue;
-    double* to = call.partials + job.partial + c;
+    double* to = walk.partials + job.partial + c;
     to[0] = m.count, to[walk.plane] = m.pivot;
     to[2 * walk.plane] = m.sum, to[3 * walk.plane] = m.squares;
   }
@@ -81,8 +81,8 @@ KERNEL merge_moments(const Call call, const Walk walk) {
   TeamJob job;
   Moments moments = {};
   find_job(job, walk, blockIdx.x);
-  for (Index item = member(); item < job.end; item += variant::members) {
-    const double* from = call.partials + offset_of(DATA, job, item_place(walk, item));
+  for (Index item = member(); item < job.end; item += members()) {
+    const double* from = walk.partials + offset_of(DATA, job, item_place(walk, item));
     absorb<Real>(moments, {from[0], from[walk.plane], from[2 * walk.plane], from[3 * walk.plane]});
   }
   moments = merge_over_team(moments);

@@ -148,13 +148,13 @@ INLINE Real load_one(const void* array, int type, Index offset) {
 INLINE double load_one(const Buffer& buffer, Index offset) {
   double value = 0;
   UNROLLED(type, FLOAT64 + 1) {
-    if (buffer.type == type) value = load_one<double>(buffer.data, type, offset);
+    if (buffer.data && buffer.dtype == type) value = load_one<double>(buffer.data, type, offset);
   }
   return value;
 }
 
 INLINE void store_one(double value, const Buffer& buffer, Index offset) {
   UNROLLED(type, FLOAT64 + 1) {
-    if (buffer.type == type) store_pack(&value, buffer.data, type, offset, 1);
+    if (buffer.data && buffer.dtype == type) store_pack(&value, buffer.data, type, offset, 1);
   }
 }

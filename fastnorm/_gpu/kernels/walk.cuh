@@ -1,4 +1,4 @@
-// How a kernel crosses an array. walk.py divides its dimensions in two: a *cell* is what gets
+// How a kernel crosses an array. walk.pxi divides its dimensions in two: a *cell* is what gets
 // one sum (a statistic, a column, a weight), and its *items* are what is summed. A *job* is one
 // chunk of one cell's items, and belongs to one team. Each member takes a *tile* at a time:
 // `variant::packs` packs of `variant::width` values, all loaded before any is used.
@@ -35,6 +35,8 @@ struct Walk {
   Index rounds;  // jobs that a team takes, one after another
   Index plane;   // the length of a plane of partial sums
   Index extent;  // values in a statistic
+  double* partials;     // scratch: one plane for each sum that chunks hand to a merge kernel
+  double* projections;  // scratch: a Projection for each statistic
 };
 
 INLINE bool moves(int operand) { return variant::moving >> operand & 1; }  // from item to item
@@ -123,13 +125,13 @@ INLINE void gather(Real* values, const void* array, int type, int operand, const
   }
 }
 
-INLINE int tile_items() { return variant::packs * variant::members * items_in_pack(); }
+INLINE int tile_items() { return variant::packs * members() * items_in_pack(); }
 
 // Value i of pack k, in an array that holds a tile.
 INLINE int slot(int k, int i = 0) { return k * variant::width + i; }
 
-// A pack past the job's end reads item 0 instead, so that no load waits behind a branch. Where
-// tiles are `whole`, only a team without a job has such packs, and its sums are never used.
+// A pack past the job's end reads an earlier one instead, so that no load waits behind a branch.
+// Where tiles are `whole`, only a team without a job has such packs, and its sums are never used.
 struct PackTile {
   Place at[MOST_PACKS];
   bool inside[MOST_PACKS];
@@ -152,11 +154,14 @@ struct PackTile {
 
 INLINE void find_tile(PackTile& tile, const Call& call, const Walk& walk, const TeamJob& job,
                       Index first) {
+  const Index own = first + member() * items_in_pack();
+  const int left = clamped(job.end - own, Index(0), Index(tile_items()));
   tile.unmasked = 0;
   UNROLLED(k, variant::packs) {
-    const Index item = first + (k * variant::members + member()) * items_in_pack();
-    tile.inside[k] = (variant::whole ? first : item) < job.end;
-    tile.at[k] = item_place(walk, variant::whole || tile.inside[k] ? item : 0);
+    const int ahead = k * members() * items_in_pack();
+    tile.inside[k] = variant::whole ? first < job.end : ahead < left;
+    const Index item = variant::whole ? own + ahead : (left ? own : 0) + (ahead < left ? ahead : 0);
+    tile.at[k] = item_place(walk, item);
     if (variant::masked) {
       unsigned mask[WIDEST], bits = 0;
       gather(mask, call.mask, BOOL, MASK, job, tile.at[k]);

@@ -1,20 +1,18 @@
-"""Runs CUDA source on the CPU, called the way a `cupy.RawKernel` is.
+"""Runs CUDA source on the CPU.
 
-It checks arithmetic, indexing, barriers, shuffles and argument types. It knows nothing of speed,
-streams, ordering between blocks, NVRTC's code or a device's own exp and erf.
+It checks arithmetic, indexing, barriers and shuffles. It knows nothing of speed, ordering between
+blocks, NVRTC's code or a device's own exp and erf.
 """
 
 import ctypes
 import hashlib
 import os
 import platform
+import re
 import subprocess
 import tempfile
 import threading
-from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[2] / "build" / "emulator"
@@ -27,13 +25,6 @@ _one_launch_at_a_time = threading.RLock()
 
 class KernelFault(AssertionError):
     """A launch that a device would refuse, hang on or get wrong."""
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """A kernel argument that is an address, as a CuPy array would be."""
-
-    array: np.ndarray
 
 
 def is_sanitized():
@@ -72,16 +63,13 @@ def build(code):
     return library
 
 
-class _Exposed(ctypes.Structure):
-    _fields_ = (("run", ctypes.c_void_p), ("signature", ctypes.c_char_p))
-
-
 class Module:
-    """The kernels `names` of `source`. `variables` are the ints of its `namespace variant`."""
+    """The kernels `names` of `source`, with the constants of `namespace variant` as variables."""
 
-    def __init__(self, source, names, variables=()):
-        declared = "".join(f"int {name};" for name in variables)
-        assigned = "".join(f"variant::{name} = *values++;" for name in variables)
+    def __init__(self, source, names):
+        self.variables = sorted(set(re.findall(r"variant::(\w+)", source)) - {"resident"})
+        declared = "".join(f"int {name};" for name in self.variables)
+        assigned = "".join(f"variant::{name} = *values++;" for name in self.variables)
         exposed = ", ".join(f"emulator::expose<{name}>()" for name in names)
         code = f"""#include "device.h"
             namespace variant {{ {declared} }}
@@ -93,36 +81,21 @@ class Module:
         """
         self.library = ctypes.CDLL(str(build(code)))
         self.library.launch.restype = ctypes.c_char_p
-        exposed = (_Exposed * len(names)).in_dll(self.library, "kernels")
+        self.library.launch.argtypes = [*[ctypes.c_void_p] * 2, ctypes.c_longlong]
+        exposed = (ctypes.c_void_p * len(names)).in_dll(self.library, "kernels")
         self.kernels = dict(zip(names, exposed, strict=True))
 
     def launch(
-        self, name, grid, block, args, *, shared_mem=0, schedule=FORWARD, ends=0, variant=()
+        self, name, blocks, block, arguments, shared_bytes=0, schedule=FORWARD, ends=0, constants=()
     ):
-        kernel = self.kernels[name]
-        values = [_as_cupy_passes(argument) for argument in args]
-        given, wanted = [kind for kind, _ in values], kernel.signature.decode().split()
-        if given != wanted:
-            raise KernelFault(f"{name} takes {wanted}, but was given {given}")
-        pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for _, value in values))
-        (blocks,), (threads,) = grid, block
+        """`arguments` is as the driver takes it: the address of each argument's address."""
+        values = [constants[variable] for variable in self.variables]
         # CuPy has float32 subnormals flushed. The host, unlike a device, would flush float64's.
         flush = "<double>" not in name
         with _one_launch_at_a_time:
-            self.library.choose_variant((ctypes.c_int * len(variant))(*variant))
-            run, blocks = ctypes.c_void_p(kernel.run), ctypes.c_longlong(blocks)
+            self.library.choose_variant((ctypes.c_int * len(values))(*values))
             fault = self.library.launch(
-                run, pointers, blocks, threads, shared_mem, schedule, ends, flush
+                self.kernels[name], arguments, blocks, *block, shared_bytes, schedule, ends, flush
             )
         if fault:
             raise KernelFault(f"{name}: {fault.decode()}")
-
-
-def _as_cupy_passes(argument):
-    """An argument's kind and size, and an array of its bytes. Python numbers take eight."""
-    if isinstance(argument, Pointer):
-        return "P8", np.array(argument.array.ctypes.data, np.uint64)
-    value = np.asarray(argument)
-    if value.size != 1:
-        raise KernelFault("a NumPy array is passed by value, so it must have one element")
-    return f"{value.dtype.kind}{value.itemsize}", value

@@ -3,8 +3,6 @@
 
 #include <cmath>
 #include <cstring>
-#include <string>
-#include <type_traits>
 #include <utility>
 
 #define __global__
@@ -16,9 +14,9 @@
 #define __shfl_xor_sync(lanes, value, distance) emulator::shuffle(__LINE__, lanes, value, distance)
 
 struct Coordinate {
-  unsigned x;
+  unsigned x, y;
 };
-extern Coordinate threadIdx, blockIdx, gridDim;
+extern Coordinate threadIdx, blockIdx, blockDim, gridDim;
 
 struct alignas(8) uint2 {
   unsigned x, y;
@@ -40,20 +38,7 @@ To bits_as(From from) {
   return to;
 }
 
-struct Kernel {
-  void (*run)(void** arguments);
-  const char* signature;  // NumPy's kind and size of each parameter, such as "f4 i8"
-};
-
-template <class T>
-std::string kind_and_size() {
-  const char kind = std::is_pointer_v<T>          ? 'P'
-                    : std::is_floating_point_v<T> ? 'f'
-                    : std::is_signed_v<T>         ? 'i'
-                    : std::is_unsigned_v<T>       ? 'u'
-                                                  : 'V';
-  return kind + std::to_string(sizeof(T)) + ' ';
-}
+using Kernel = void (*)(void** arguments);
 
 template <class T>
 T argument_at(const void* address) {
@@ -64,9 +49,7 @@ T argument_at(const void* address) {
 
 template <auto function, class... Parameters, size_t... i>
 Kernel expose(void (*)(Parameters...), std::index_sequence<i...>) {
-  static const std::string signature = (kind_and_size<Parameters>() + ...);
-  return {[](void** arguments) { function(argument_at<Parameters>(arguments[i])...); },
-          signature.c_str()};
+  return [](void** arguments) { function(argument_at<Parameters>(arguments[i])...); };
 }
 
 template <class... Parameters>

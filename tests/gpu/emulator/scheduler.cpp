@@ -22,7 +22,7 @@ constexpr int WARP = 32, MOST_THREADS = 1024, SHARED_BYTES = 48 << 10;
 constexpr int STACK_BYTES = (64 << 10) + 320;  // not a power of two, to spread over the cache
 enum Order { FORWARD, REVERSED };              // any other value seeds a shuffle
 
-Coordinate threadIdx, blockIdx, gridDim;
+Coordinate threadIdx, blockIdx, blockDim, gridDim;
 double exchange[SHARED_BYTES / sizeof(double)];  // dynamic shared memory must have this name
 
 namespace {
@@ -31,6 +31,7 @@ enum State { AT_SHUFFLE, AT_BARRIER, FINISHED };
 
 struct Fiber {
   void* stack;
+  Coordinate index;
   State state;
   int line;
   unsigned lanes;  // these three are a shuffle's
@@ -39,7 +40,7 @@ struct Fiber {
 };
 
 alignas(16) char stacks[MOST_THREADS][STACK_BYTES];
-Fiber fibers[MOST_THREADS];
+Fiber fibers[MOST_THREADS], *running;
 void* scheduler_stack;
 void (*kernel)(void**);
 void** arguments;
@@ -47,7 +48,7 @@ int order;
 std::minstd_rand randomness;
 
 void pause(State state, int line) {
-  Fiber& self = fibers[threadIdx.x];
+  Fiber& self = *running;
   self.state = state, self.line = line;
   switch_stack(&self.stack, scheduler_stack);
 }
@@ -75,7 +76,7 @@ const char* run_warp(int first) {
   arrange(lanes, WARP);
   while (true) {
     for (unsigned lane : lanes) {
-      threadIdx.x = first + lane;
+      running = warp + lane, threadIdx = running->index;
       switch_stack(&scheduler_stack, warp[lane].stack);
     }
     if (std::none_of(warp, warp + WARP, [](const Fiber& f) { return f.state == AT_SHUFFLE; })) {
@@ -95,6 +96,7 @@ const char* run_block(int threads, int shared_bytes) {
   std::memset(exchange, 0xff, shared_bytes);  // NaN
   for (int i = 0; i < threads; ++i) {
     fibers[i].stack = fresh_stack(stacks[i] + STACK_BYTES, run_thread);
+    fibers[i].index = {i % blockDim.x, i / blockDim.x};
   }
   do {
     unsigned warps[MOST_THREADS / WARP];
@@ -112,7 +114,7 @@ const char* run_block(int threads, int shared_bytes) {
 void emulator::barrier(int line) { pause(AT_BARRIER, line); }
 
 double emulator::shuffle(int line, unsigned lanes, double value, int distance) {
-  Fiber& self = fibers[threadIdx.x];
+  Fiber& self = *running;
   self.lanes = lanes, self.value = value, self.distance = distance;
   pause(AT_SHUFFLE, line);
   return self.value;
@@ -120,12 +122,14 @@ double emulator::shuffle(int line, unsigned lanes, double value, int distance) {
 
 // Returns what went wrong, or null. Unless `ends` is 0, it runs that many blocks at each end.
 extern "C" [[gnu::visibility("default")]] const char* launch(
-    void (*function)(void**), void** pointers, long long blocks, int threads, int shared_bytes,
-    int schedule, int ends, bool flush) {
+    void (*function)(void**), void** pointers, long long blocks, unsigned width, unsigned height,
+    int shared_bytes, int schedule, int ends, bool flush) {
+  const int threads = width * height;
   if (blocks < 1 || blocks > 0x7fffffff) return "the grid has too few or too many blocks";
   if (threads < WARP || threads > MOST_THREADS || threads % WARP) return "bad block size";
   if (shared_bytes > SHARED_BYTES) return "too much shared memory";
   kernel = function, arguments = pointers, order = schedule, gridDim.x = blocks;
+  blockDim = {width, height};
   randomness.seed(schedule);
   std::vector<unsigned> grid(ends ? std::min(blocks, 2ll * ends) : blocks);
   arrange(grid.data(), grid.size());

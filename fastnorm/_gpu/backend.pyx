@@ -1,0 +1,132 @@
+"""The back end for arrays on a GPU: a call becomes a plan, and the plan's launches are queued.
+
+Nothing here waits for the device or copies from it, so a call can be captured in a graph.
+"""
+
+from fastnorm._arrays.views cimport View, allocate
+
+from fastnorm._arrays.ndarrays import import_cupy
+from fastnorm._gpu import compiler
+
+include "walk.pxi"
+include "launches.pxi"
+include "plan.pxi"
+
+functions = {}  # the loaded kernels, by the bytes of their variants
+cdef object runtime = None, driver = None  # CuPy's bindings, once there has been a launch
+
+
+cdef int forward(const Call* call, View x) except -1:
+    cdef Plan plan
+    plan_forward(&plan, call)
+    return run(&plan, call[0], x)
+
+
+cdef int backward(const Call* call, View x) except -1:
+    cdef Plan plan
+    plan_backward(&plan, call)
+    return run(&plan, call[0], x)
+
+
+cdef int requantize(const Call* call, View x) except -1:
+    cdef Plan plan
+    plan_requantize(&plan, call)
+    return run(&plan, call[0], x)
+
+
+cdef int run(Plan* plan, Call call, View x) except -1:
+    cdef Index size = plan.partials + 2 * plan.statistics * plan.passes_statistics, step = 1
+    cdef uintptr_t address = 0
+    cdef int i
+    # The library's pool hands this memory out again only to later work on this stream.
+    scratch = allocate(x, 1, &size, &step, FLOAT64, &address) if size else None
+    cdef double* statistics = <double*>address + plan.partials
+    if plan.passes_statistics and call.y.data:  # even those that the caller does not want
+        call.mean = call.mean or statistics
+        call.rstd = call.rstd or statistics + plan.statistics
+    for i in range(plan.count):
+        plan.launches[i].walk.partials = <double*>address
+        plan.launches[i].walk.projections = statistics
+    queue(plan.launches, plan.count, &call, x)
+    del scratch
+    return 0
+
+
+cdef int queue(Launch* launches, int count, void* call, View x) except -1:
+    global runtime, driver
+    if driver is None:
+        cuda = import_cupy().cuda
+        runtime, driver = cuda.runtime, cuda.driver
+    if runtime.getDevice() == x.device:
+        return queue_here(launches, count, call, x)
+    with x.library.activate(x.device):
+        return queue_here(launches, count, call, x)
+
+
+cdef int queue_here(Launch* launches, int count, void* call, View x) except -1:
+    """A `RawKernel` would take longer to pack its arguments than all the rest of a call."""
+    cdef void* arguments[2]
+    cdef Launch* launch
+    cdef int i
+    if not driver.ctxGetCurrent():  # The thread is new to CUDA.
+        runtime.setDevice(x.device)
+    # All are compiled first, so that a failure leaves nothing half written.
+    handles = [function_for(launches[i].variant, x.device).ptr for i in range(count)]
+    stream = x.library.stream(x.device)
+    for i in range(count):
+        launch = &launches[i]
+        arguments[0], arguments[1] = call, &launch.walk
+        shared_bytes = 3 * 8 * launch.block_x * launch.block_y  # `exchange` of kernels/team.cuh
+        driver.launchKernel(
+            handles[i], launch.blocks, 1, 1, launch.block_x, launch.block_y, 1, shared_bytes,
+            stream, <uintptr_t>arguments, 0,
+        )
+    return 0
+
+
+cdef function_for(Variant variant, int device):
+    variant.device = device
+    key = (<char*>&variant)[:sizeof(Variant)]
+    function = functions.get(key)
+    if function is None:
+        name = f"{KERNEL_NAMES[variant.kernel]}<{'double' if variant.in_double else 'float'}>"
+        constants = <object>variant.options | <object>variant.layout
+        # Of two threads' copies only one is kept, since dropping a kernel unloads it.
+        function = functions.setdefault(key, compiler.load(name, constants))
+    return function
+
+
+# That of kernels/rescale.cuh.
+cdef struct Rescaling:
+    uintptr_t arrays[4]
+    Index count, inverse
+    DeviceDimension loop[40]  # Each has two or more turns, so no device holds an array with more.
+
+
+def rescale(loops, operands, bint inverse):
+    """`operands` are x, y, mean and scale, and each loop is a size and their strides in bytes."""
+    cdef View x = operands[0], y = operands[1]
+    cdef Rescaling call
+    cdef Launch launch
+    cdef Walk walk = empty_walk()
+    call.arrays = [operand.pointer for operand in operands]
+    call.count, call.inverse = 1, inverse
+    for d, (size, strides) in enumerate(loops):
+        call.loop[d].size, call.loop[d].stride = divisor(size), strides
+        call.count *= size
+    walk.threads = walk.members = 256
+    walk.packs, walk.tailored = 4, True
+    describe_walk(&launch, &walk)
+    launch.blocks = ceil_div(call.count, walk.threads * walk.packs)
+    launch.variant = Variant(RESCALE, True, x.device, NO_OPTIONS, launch.variant.layout)
+    launch.variant.options.x, launch.variant.options.y = x.element.dtype, y.element.dtype
+    launch.variant.layout.cell_rank = len(loops)
+    queue(&launch, 1, &call, x)
+
+
+def tune(**thresholds):
+    """Change some fields of the Tuning, and return them all as they were."""
+    global tuning
+    cdef dict previous = tuning
+    tuning = previous | thresholds
+    return previous
