@@ -14,7 +14,7 @@ from fastnorm._cpu.kernels.simd cimport LANES, add_lane_sums, load, real, splat,
 
 cdef enum:
     NARROW = 256  # columns, below which the steps between rows count
-    FOLDED_ROWS = 64  # repay a doubling, whose copies of the coefficients take 50 ns
+    FOLDED_ROWS = 64  # repay the copies of the coefficients that a doubling needs
     GRADIENT_COLUMNS = 512  # whose eight arrays leave room in the first-level cache
 
 

@@ -18,7 +18,7 @@ from fastnorm._cpu.kernels.simd cimport DOUBLE_PRECISION, real
 cdef enum:
     ATTEMPTS = 4  # a constant settles in three
     SAMPLE_ROWS = 8  # at least, since a row's channels move together
-    SAMPLED_VALUES = 2048  # from which a sample, at 0.2 us, costs less than it saves
+    SAMPLED_VALUES = 2048  # below this, a sample costs about as much as summing again
 
 
 cdef inline double values_in(const Job* job, const Piece* piece) noexcept nogil:

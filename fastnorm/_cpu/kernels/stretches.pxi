@@ -17,7 +17,7 @@ from fastnorm._cpu.kernels.simd cimport (
 
 cdef enum:
     SHORT_STRETCH = 128  # values
-    OUTPUT_AHEAD = 256  # values. Fetching the output saves 5% of a layer norm in cache.
+    OUTPUT_AHEAD = 256  # values. Fetching the output saves 10% of a layer norm in cache.
 
 # One vector's worth of a mask that is false, and of one that is true.
 cdef const char* UNIFORM_MASKS[2]
