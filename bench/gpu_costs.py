@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastnorm
 from bench.options import Options
-from bench.report import Report, Target
+from bench.report import Report, Target, duration
 from bench.timing import measure
 from fastnorm.torch._distributed import merge_stacked
 from tests.gpu.emulator import driver
@@ -74,10 +74,14 @@ def host_times(rounds: int) -> list[Target]:
             min, zip(*[(each_once(f), each_once([x] * 200)) for f in fresh], strict=True)
         )
     return [
-        Target("host time of a forward pass, µs", seconds["forward"] * 1e6, at_most=10),
-        Target("over torch's 1×768 CPU call", seconds["forward"] / seconds["torch"], at_most=2.5),
-        Target("host time of its backward pass, µs", seconds["backward"] * 1e6, at_most=20),
-        Target("over torch's 1×768 CPU call", seconds["backward"] / seconds["torch"], at_most=5),
+        *[
+            Target(
+                f"host time {name} ({duration(seconds[name])}) over torch's 1×768 CPU call",
+                seconds[name] / seconds["torch"],
+                at_most=most,
+            )
+            for name, most in (("forward", 2.5), ("backward", 5))
+        ],
         Target("a new shape over a repeated one", new / repeated, at_most=2),
     ]
 

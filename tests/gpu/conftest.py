@@ -7,7 +7,7 @@ from tests.gpu.emulator import driver
 @pytest.fixture
 def emulated():
     if not driver.is_installed():
-        pytest.skip("needs CuPy, and no real --device")
+        pytest.skip("needs CuPy and, where there is a GPU, --device emulator")
     device = Emulated()
     with device.active():
         yield device

@@ -148,19 +148,19 @@ class RealTorch(Real):
         return bits.cpu().numpy().view(name).copy(order="K")
 
 
-@cache
 def gpu_count():
-    """Of real ones."""
+    """Of real ones. It does not import `cupy`, which would be too late for the double."""
     try:
-        return 0 if driver.is_installed() else import_cupy().cuda.runtime.getDeviceCount()
+        runtime = import_module("cupy_backends.cuda.api.runtime")
+        return 0 if driver.is_installed() else runtime.getDeviceCount()
     except (ImportError, RuntimeError):
         return 0
 
 
 def gpu_devices(wanted):
-    """A process has one driver: the real one if `wanted` names a real device, else the double."""
+    """A process has one driver: the real one if there is a GPU, unless the emulator is `wanted`."""
     real = [*map(RealCuPy, TUNINGS), RealTorch()]
-    if not find_spec("cupy") or any(wanted & {device.name, device.kind} for device in real):
+    if not find_spec("cupy") or (gpu_count() and not any("emulator" in name for name in wanted)):
         return real
     driver.install()
     return [*map(Emulated, TUNINGS), *real]

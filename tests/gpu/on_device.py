@@ -19,12 +19,11 @@ DEVICE_ONLY = "tests/gpu/test_cuda.py"
 
 def jobs(devices, shards):
     chosen = [f"--device={device}" for device in devices]
-    yield "streams-and-graphs", [*PYTEST, chosen[0], DEVICE_ONLY]
+    yield "streams-and-graphs", [*PYTEST, DEVICE_ONLY]
     yield "huge", [*PYTEST, "-m", "huge", "--huge", chosen[0]]
     for tool in ("memcheck", "racecheck"):
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        test = f"{DEVICE_ONLY}::test_each_regime_on_the_device"
-        yield tool, [*sanitizer, *PYTEST, chosen[0], test]
+        yield tool, [*sanitizer, *PYTEST, f"{DEVICE_ONLY}::test_each_regime_on_the_device"]
     for shard in range(shards):
         yield f"shared-{shard}", [*PYTEST, "-m", "kernel", *chosen, f"--shard={shard}/{shards}"]
 
