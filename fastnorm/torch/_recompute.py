@@ -122,7 +122,7 @@ class Recipe:
         self.make, self.inputs, self.samples = make, inputs, samples
         self.watch, self.address = _watching(tensor), tensor.data_ptr()
         self.layout = tensor.shape, tensor.stride()
-        self.value: Tensor | None = None
+        self.value: Kept | None = None
         self.uses = self.used = 0
         self.is_norm = False  # A step may hand on its own input, but a norm makes a new tensor.
         node.metadata[Recipe] = weakref.ref(self)
@@ -138,9 +138,11 @@ class Recipe:
 
     def use(self) -> Tensor:
         """The tensor. It is held from the first of its uses to the last."""
-        value = self.make() if self.value is None else self.value
+        held = self.value
+        # A custom backward may have used it for scratch.
+        value = held.tensor if held is not None and held.is_intact() else self.make()
         self.used = (self.used + 1) % self.uses
-        self.value = value if self.used else None
+        self.value = Kept(value) if self.used else None
         return value
 
     def use_in(self, step: Step) -> Tensor:
@@ -231,6 +233,11 @@ class _Dropped:
             return whole.as_strided(shape, strides, whole.storage_offset() + start)
 
 
+def _lies_in(view: Tensor, whole: Tensor) -> bool:
+    """A view whose `.data` has been replaced still names its old base."""
+    return not view.is_nested and view.untyped_storage() is whole.untyped_storage()
+
+
 def _pack(tensor: Tensor) -> Kept | _Dropped:
     whole = base(tensor)
     node = whole.grad_fn
@@ -241,7 +248,7 @@ def _pack(tensor: Tensor) -> Kept | _Dropped:
         and not tensor.is_neg()
     ):
         recipe = _recipe_of(node) or _derive(whole, node)
-        if recipe is not None and recipe.describes(whole) and not tensor.is_nested:
+        if recipe is not None and recipe.describes(whole) and _lies_in(tensor, whole):
             return _Dropped(tensor, whole, recipe)
     return Kept(tensor)
 

@@ -148,6 +148,27 @@ def test_a_write_after_the_activation(write, activation):
     compare(lambda y: consume(WRITES[write](activation(y))))
 
 
+def test_a_view_whose_data_is_replaced():
+    """As binarized networks do."""
+    compare(lambda y: consume(WRITES["of data"](theirs.hardtanh(y).flatten(1))))
+
+
+class Overwrites(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return ctx.saved_tensors[0].cos_().mul_(dy)
+
+
+def test_a_backward_may_overwrite_what_it_saved():
+    assert compare(lambda y: consume(y) + Overwrites.apply(y.clone()).sum())
+    assert compare(lambda y: consume(y.sigmoid()) + Overwrites.apply(y).sum())
+
+
 def test_a_write_to_an_output_that_nothing_saved_is_harmless():
     def after(y):
         z = y.relu()
