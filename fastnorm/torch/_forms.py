@@ -118,12 +118,12 @@ def _has_known_layout(form: Form, x: Tensor) -> bool:
 class Recognized(Converted):
     """Goes before a library's class, whose own `forward` takes whatever the form does not cover."""
 
-    fastnorm_form: Form
+    fastnorm_form: Form | None = None  # A layer made by `type(layer)(...)` has not been probed.
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         form = self.fastnorm_form
         x = inputs[0] if inputs else next(iter(keywords.values()), None)
-        if isinstance(x, Tensor) and len(inputs) + len(keywords) == 1:
+        if form is not None and isinstance(x, Tensor) and len(inputs) + len(keywords) == 1:
             if form.synchronizes:
                 return run(form, self, x, x.dtype)
             if not (is_recorded(x) or in_torch_func()):

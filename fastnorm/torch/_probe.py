@@ -38,6 +38,8 @@ _WIDTHS = ("normalized_shape", "num_features", "num_channels", "hidden_size", "d
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _RANKS = (3, 4, 2, 5)
 _SIZES = (2, 3, 5, 2)  # of the axes other than the channels'
+# Classes make exceptions for a single value, a single sample and a large batch.
+_UNUSUAL_SIZES = ((1, 1, 1, 1), (1, 3, 5, 2), (300, 2, 1, 1))
 
 
 class Unknown(Exception):
@@ -87,7 +89,7 @@ def fingerprint(layer: nn.Module) -> tuple[Any, ...]:
         for name, value in vars(layer).items()
         if name not in bare
     ]
-    shapes = [(name, tensor.shape) for name, tensor in _internals.tensors(layer).items()]
+    shapes = [(name, t.shape, t.requires_grad) for name, t in _internals.tensors(layer).items()]
     return type(layer), *settings, *shapes, *_internals.children(layer)
 
 
@@ -105,6 +107,7 @@ def _check_parts(layer: nn.Module) -> None:
         len(vectors) > 2
         or any(vector.numel() not in vector.shape or vector.numel() < 2 for vector in vectors)
         or not all(vector.is_floating_point() for vector in vectors)
+        or any(t.requires_grad for name, t in _internals.tensors(layer).items() if name in _RUNNING)
         or any(isinstance(value, Tensor) for value in vars(layer).values())
         or "parametrizations" in _internals.children(layer)
     ):
@@ -163,15 +166,46 @@ def _constants(layer: nn.Module, blank: Form) -> list[float]:
 def _with_scope(form: Form, layer: nn.Module) -> Form:
     """Add the ranks and types for which the layer has this form, and the layout of its result."""
     ranks = tuple(rank for rank in _RANKS if _agrees(form, layer, rank))
+    _check_sizes(form, layer, ranks[0])
     results: dict[Types, torch.dtype] = {}
     for types in itertools.product(_FLOATS, _FLOATS if form.weight else _FLOATS[:1]):
         y = _compare(form, layer, ranks[0], 1.0, types, layer.training)
-        if y is not None:
+        if y is not None and _has_eps(form, layer, ranks[0], types):
             results[types[0], types[1] if form.weight else None] = y.dtype
     twin, x = _trial(form, layer, ranks[0], 1.0, (torch.float32,) * 2)
     y = _own_forward(twin, x.transpose(0, 1), _Watch()) if form.axis == -1 else None
     keeps_order = y is not None and not y.is_contiguous()
     return form._replace(ranks=ranks, results=results, keeps_order=keeps_order)
+
+
+def _check_sizes(form: Form, layer: nn.Module, rank: int) -> None:
+    for sizes in _UNUSUAL_SIZES:
+        if _differs(form, layer, rank, math.sqrt(form.spec.eps), (torch.float32,) * 2, sizes):
+            raise Unknown("it treats some sizes of input differently")
+
+
+def _has_eps(form: Form, layer: nn.Module, rank: int, types: Types) -> bool:
+    """Some classes choose eps by the type. Below this scale, float16 has no squares."""
+    scale = max(math.sqrt(form.spec.eps), 1e-3 if torch.float16 in types else 0)
+    return not _differs(form, layer, rank, scale, types, _SIZES)
+
+
+def _differs(
+    form: Form, layer: nn.Module, rank: int, scale: float, types: Types, sizes: tuple[int, ...]
+) -> bool:
+    """Whether the layer accepts such an input in training, and gives another result."""
+    (theirs, x), (ours, same_x) = (_trial(form, layer, rank, scale, types, sizes) for _ in range(2))
+    theirs.training = ours.training = True
+    y = _own_forward(theirs, x, _Watch())
+    return y is not None and not _is_close(
+        y, run(form, ours, same_x, y.dtype), _tolerance(form, *types, y.dtype)
+    )
+
+
+def _tolerance(form: Form, *types: torch.dtype | None) -> float:
+    # A variance divided by width - 1 changes the result by only 0.5 / width.
+    least = min(1e-4, 0.1 / (form.width or 1))
+    return max(least, *(8 * torch.finfo(dtype).eps for dtype in types if dtype))
 
 
 def _agrees(form: Form, layer: nn.Module, rank: int) -> bool:
@@ -196,8 +230,7 @@ def _compare(
         same_y = run(form, ours, same_x, y.dtype)
     except (AttributeError, TypeError, ValueError):  # The layer's tensors do not suit this form.
         return None
-    tolerance = max(1e-4, *(8 * torch.finfo(dtype or y.dtype).eps for dtype in (*types, y.dtype)))
-    close = partial(_is_close, tolerance=tolerance)
+    close = partial(_is_close, tolerance=_tolerance(form, *types, y.dtype))
     if y.stride() != same_y.stride() or not close(y, same_y):
         return None
     outcomes = _outcome(theirs, x, y), _outcome(ours, same_x, same_y)
@@ -213,7 +246,9 @@ def _outcome(twin: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
 
 def _is_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
     first, second = first.detach().double(), second.detach().double()
-    return bool(torch.dist(first, second) <= tolerance * second.norm())
+    return first.shape == second.shape and bool(
+        torch.dist(first, second) <= tolerance * second.norm()
+    )
 
 
 class _Marker(nn.Module):
@@ -228,7 +263,12 @@ class _Marker(nn.Module):
 
 
 def _trial(
-    form: Form, layer: nn.Module, rank: int, scale: float, types: Types
+    form: Form,
+    layer: nn.Module,
+    rank: int,
+    scale: float,
+    types: Types,
+    sizes: tuple[int, ...] = _SIZES,
 ) -> tuple[nn.Module, Tensor]:
     """A copy of the layer with random tensors, and an input for it. Every time the same."""
     generator = torch.Generator().manual_seed(rank)
@@ -250,7 +290,7 @@ def _trial(
             value = torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
         _internals.substitute(twin, name, value)
 
-    shape = list(_SIZES[: rank - 1])
+    shape = list(sizes[: rank - 1])
     shape.insert(form.axis % rank, form.width or rank + 4)
     return twin, (draw(shape, types[0], 2 * scale) - scale).requires_grad_()
 
@@ -286,9 +326,8 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        # Reading a number out of a tensor allows a branch. A count of batches is harmless.
-        reads = name in ("item", "__float__", "__int__")
-        if args[0].is_floating_point() if reads else not _ARITHMETIC.fullmatch(name):
+        # Reading a number allows a branch, but a cumulative average must read its count so.
+        if args[0].is_floating_point() if name == "__float__" else not _ARITHMETIC.fullmatch(name):
             raise Unknown(f"its forward calls {name.strip('_')}")
         self.numbers.update(n for n in (*args, *kwargs.values()) if isinstance(n, float))
         return func(*args, **kwargs)

@@ -72,6 +72,50 @@ def test_a_class_that_only_looks_like_a_norm_is_left_alone(name):
     assert (report(layer).converted, vars(layer).keys()) == (0, before)
 
 
+@pytest.mark.parametrize(
+    "is_exception",
+    [
+        lambda self, x: x.size(0) == 1,
+        lambda self, x: x.numel() == self.num_features,
+        lambda self, x: x.size(0) > 256,
+        lambda self, x: self.num_batches_tracked.item() > 1000,
+    ],
+    ids=["one sample", "one value", "a large batch", "after a warm-up"],
+)
+def test_a_batch_norm_that_makes_an_exception_is_left_alone(is_exception):
+    class CarefulNorm(nn.BatchNorm1d):
+        def forward(self, x):
+            return x if is_exception(self, x) else super().forward(x)
+
+    assert report(CarefulNorm(4)).rows[0].reason.startswith("it")
+
+
+@pytest.mark.parametrize("correction", [0, 1])
+def test_a_corrected_variance_is_noticed_in_a_wide_layer(correction):
+    class WideNorm(nn.LayerNorm):
+        def forward(self, x):
+            var, mean = torch.var_mean(x, -1, correction=correction, keepdim=True)
+            return (x - mean) * (var + self.eps).rsqrt() * self.weight + self.bias
+
+    assert report(WideNorm(8192)).rows[0].reason.startswith("it" if correction else "skipped")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_an_eps_that_depends_on_the_type(dtype):
+    class TypedNorm(Llama):
+        def forward(self, x):
+            return self.weight * libraries.unit_rms(x, 1e-5 if x.dtype == torch.float32 else 2e-5)
+
+    plain, x = TypedNorm(4).to(dtype), torch.randn(SHAPE, dtype=dtype) / 1000
+    assert_close(converted_twin(plain)(x), plain(x))
+
+
+def test_statistics_that_are_learned_are_not_frozen():
+    model = nn.Sequential(libraries.FrozenBatchNorm(4), libraries.FrozenBatchNorm(4))
+    model[1].running_mean.requires_grad_()
+    assert report(convert(model)).converted == 1
+
+
 def test_a_bias_that_fits_no_form_is_no_error():
     class ShiftedNorm(Llama):
         def forward(self, x):
@@ -121,6 +165,11 @@ def test_a_new_setting_reverts_the_layer(name, value):
     assert report(layer.eval()).converted == 1
     setattr(layer, name, value)
     assert type(layer) is EitherLayout
+
+
+def test_a_converted_layers_class_makes_working_layers():
+    x = torch.randn(SHAPE)
+    assert torch.equal(type(convert(Llama(8)))(4)(x), Llama(4)(x))
 
 
 def test_other_calls_go_to_the_classs_own_forward():
