@@ -8,6 +8,7 @@ from libc.string cimport memcpy, memset
 from fastnorm._call cimport CHANNEL, FLOAT32, GROUP, OUTSIDE_SQRT, ROW, RUN, SAMPLE, Call, Loops
 from fastnorm._cpu.job cimport (
     GRADIENT, GRADIENT_SUMS, TILE_LIMIT, Pair, Piece, Sink, Tile, from_index, has_lane_weights,
+    pass_groups,
 )
 from fastnorm._cpu.threads cimport threads_for
 
@@ -82,17 +83,29 @@ cdef void sum_tile(Progress* progress) noexcept nogil:
 
 
 cdef void adopt_given_sums(const Call* call, const Piece* whole, Tile* tile) noexcept nogil:
-    """They are batch norm's, so each group has one weight."""
-    cdef Py_ssize_t i, group
-    cdef double weight = 1
+    cdef Py_ssize_t i
     for i in range(whole.groups):
-        group = whole.first + i
+        tile.sums[i] = Pair(call.given_dy[whole.first + i], call.given_dy_xhat[whole.first + i])
+        tile.count[i] = call.given_count[whole.first + i]
+
+
+cdef void weigh_sums(const Call* call, Piece group, Pair* sums, Pair* weight_sums) noexcept nogil:
+    """Where each group has one weight, the sums of g and g * h are that weight's as well."""
+    cdef const Py_ssize_t* stride = &call.loops.weight_stride[0]
+    cdef Py_ssize_t i, at, groups = group.groups
+    cdef double weight = 1
+    group.groups = 1
+    for i in range(groups):
+        at = group.sample * stride[<int>SAMPLE] + group.group * stride[<int>GROUP]
+        if weight_sums:
+            weight_sums[at].first += sums[i].first
+            weight_sums[at].second += sums[i].second
         if call.weight.data and call.weight.dtype == FLOAT32:
-            weight = (<const float*>call.weight.data)[group]
+            weight = (<const float*>call.weight.data)[at]
         elif call.weight.data:
-            weight = (<const double*>call.weight.data)[group]
-        tile.sums[i] = Pair(call.given_dy[group] * weight, call.given_dy_xhat[group] * weight)
-        tile.count[i] = call.given_count[group]
+            weight = (<const double*>call.weight.data)[at]
+        sums[i] = Pair(sums[i].first * weight, sums[i].second * weight)
+        pass_groups(&group, &call.loops)
 
 
 cdef void mark_huge(Progress* progress) noexcept nogil:
@@ -142,9 +155,11 @@ cdef void backward_tile(Progress* progress) noexcept nogil:
     mark_huge(progress)
     if call.given_dy:
         adopt_given_sums(call, whole, tile)
+    if call.given_dy or work.job.unweighted_sums:
+        weigh_sums(call, whole[0], tile.sums, NULL if call.given_dy else progress.weight_sums)
         mark_huge(progress)
     turn_sums_into_means(call, tile, whole.groups)
-    if call.dx.data or progress.weight_sums:
+    if call.dx.data or (progress.weight_sums and not work.job.unweighted_sums):
         for_chunks(gradient_chunks, progress)
 
 
@@ -154,7 +169,9 @@ cdef void plan_tables(Work* work) noexcept nogil:
     cdef Py_ssize_t tiles = work.job.tiling.tiles, chunks = work.job.tiling.chunks
     cdef Py_ssize_t size = table_size(work), uses, few, tasks = 1
     work.tables = 1
-    if chunks > 1 and not varies_everywhere(loops, loops.weight_stride, ROW, CHANNEL, RUN):
+    if chunks > 1 and not (
+        work.job.unweighted_sums or varies_everywhere(loops, loops.weight_stride, ROW, CHANNEL, RUN)
+    ):
         work.tables = chunks
         work.chunk_table_step = size
     if tiles < 2 or varies_everywhere(loops, loops.weight_stride, SAMPLE, GROUP, GROUP):
@@ -218,7 +235,11 @@ cdef bint backward(const Call* call) noexcept nogil:
     cdef bint lane_weights = has_lane_weights(&call.loops)
     cdef Work work
     plan_work(&work, call, call.dx, SHARING_ROWS if wants_sums and lane_weights else 1)
+    cdef const Py_ssize_t* stride = &call.loops.weight_stride[0]
     work.job.call.frozen = call.frozen and call.given_dy == NULL
+    work.job.unweighted_sums = not (
+        stride[<int>ROW] or stride[<int>CHANNEL] or call.activation or call.frozen or call.given_dy
+    )
 
     # Where dx needs no sums of its own, the first pass only serves to spot a dy that overflows
     # float32. The weights' sums spot that too, afterwards, provided that the inputs survive.
@@ -226,7 +247,7 @@ cdef bint backward(const Call* call) noexcept nogil:
         call.dx.data == call.dy.data or call.dx.data == call.x.data
         or call.dx.data == call.dtotal.data
     )
-    work.two_passes = (
+    work.two_passes = work.job.unweighted_sums or (
         (call.dx.data != NULL and not call.frozen and call.given_dy == NULL)
         or (call.count != NULL and call.mask != NULL) or (in_place and work.job.single)
     )

@@ -90,7 +90,7 @@ cdef void write_chunks(
         chunk = start + stop - 1 - i if work.two_passes else i
         piece = chunk_of(&work.job.tiling, &progress.whole, chunk)
         piece.ahead = work.writing_ahead
-        if progress.weight_sums:
+        if progress.weight_sums and not work.job.unweighted_sums:
             sink.weights = progress.weight_sums + chunk * work.chunk_table_step
         run_by_precision(step, progress, &piece, &sink)
     if work.job.stream and progress.threads > 1:

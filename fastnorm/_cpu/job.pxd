@@ -53,6 +53,7 @@ cdef struct Job:
     bint counts            # a mask or NaN leaves values out, so each group counts its own
     bint stream            # the output is too large to keep in cache
     bint tiny_var_matters  # eps does not hide a variance that underflowed
+    bint unweighted_sums   # GRADIENT_SUMS leaves out a group's one weight, so gives its sums too
 
 
 # Some groups' rows, from `start` to `stop` within their width.

@@ -86,6 +86,7 @@ cdef void plan_work(
     job.call = call[0]
     job.source = call.total if call.residual.data else call.x
     job.output = output
+    job.unweighted_sums = False
     choose_format(job)
     prefer_groups(&job.call.loops)
     cut(&job.tiling, &job.call.loops, least_groups)

@@ -231,6 +231,8 @@ cdef void walk_columns(Walk* walk, const Piece* piece, const Tile* tile) noexcep
     cdef bint counting = walk.job.counts and walk.step != GRADIENT
     cdef Py_ssize_t longest = CHAIN * matrix.fold * (1 if walk.step == GRADIENT else BLOCK_ROWS)
     cdef Py_ssize_t rows, left = piece.rows
+    if walk.step == GRADIENT and not walk.weight_sums:
+        longest = left
     while left:
         rows = min(left, longest)
         clear_columns(scratch, matrix.columns * matrix.fold)

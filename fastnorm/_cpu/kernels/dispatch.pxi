@@ -3,6 +3,7 @@
 #
 # Needs format_t, and every part that table.pxi includes before it.
 
+from fastnorm._call cimport Call
 from fastnorm._cpu.job cimport (
     ADD, APPLY, CENTRED_SUMS, GRADIENT_SUMS, PIVOTS, Job, Pass, Piece, Sink, Tile,
 )
@@ -11,13 +12,13 @@ from fastnorm._cpu.job cimport (
 cdef void with_lanes_alike(
     format_t* form, pass_t* step, const Walk* walk, const Stretches* stretches
 ) noexcept nogil:
-    visit_stretches(form, step, ALIKE, walk, stretches)
+    visit_stretches(form, step, ALIKE, walk, stretches, False)
 
 
 cdef void with_own_weights(
     format_t* form, pass_t* step, const Walk* walk, const Stretches* stretches
 ) noexcept nogil:
-    visit_stretches(form, step, OWN_WEIGHTS, walk, stretches)
+    visit_stretches(form, step, OWN_WEIGHTS, walk, stretches, False)
 
 
 cdef void with_own_statistics(
@@ -26,7 +27,7 @@ cdef void with_own_statistics(
     if pass_t is GradientSums:
         visit_blocks(form, step, OWN_STATISTICS, walk, stretches)
     else:
-        visit_stretches(form, step, OWN_STATISTICS, walk, stretches)
+        visit_stretches(form, step, OWN_STATISTICS, walk, stretches, False)
 
 
 cdef void with_own_both(
@@ -35,13 +36,38 @@ cdef void with_own_both(
     if pass_t is CentredSums or pass_t is GradientSums:
         visit_blocks(form, step, OWN_BOTH, walk, stretches)
     else:
-        visit_stretches(form, step, OWN_BOTH, walk, stretches)
+        visit_stretches(form, step, OWN_BOTH, walk, stretches, False)
+
+
+cdef inline Lanes lean_lanes(pass_t* step) noexcept nogil:
+    return OWN_BOTH if pass_t is Gradient else OWN_WEIGHTS if pass_t is Apply else ALIKE
+
+
+cdef inline bint may_be_lean(format_t* form, pass_t* step, const Walk* walk) noexcept nogil:
+    """RMS norm has no mean or bias, and channels-last batch norm's last pass no weights to sum.
+
+    Leaving those out changes no bit, and takes a fifth off either in bfloat16.
+    """
+    cdef const Call* call = &walk.job.call
+    if not (format_t is Real or format_t is Float16 or format_t is BFloat16):
+        return False
+    if pass_t is GradientSums or walk.lanes != lean_lanes(step):
+        return False
+    return not walk.weight_sums if pass_t is Gradient else not (call.centred or call.bias.data)
+
+
+cdef void with_lean_terms(
+    format_t* form, pass_t* step, const Walk* walk, const Stretches* stretches
+) noexcept nogil:
+    visit_stretches(form, step, lean_lanes(step), walk, stretches, True)
 
 
 cdef inline void run_pass(
     format_t* form, pass_t* step, const Walk* walk, const Stretches* stretches
 ) noexcept nogil:
-    if walk.lanes == ALIKE:
+    if may_be_lean(form, step, walk):
+        with_lean_terms(form, step, walk, stretches)
+    elif walk.lanes == ALIKE:
         with_lanes_alike(form, step, walk, stretches)
     elif walk.lanes == OWN_BOTH or pass_t is CentredSums or format_t is Quantized:
         with_own_both(form, step, walk, stretches)

@@ -42,7 +42,8 @@ cdef inline void visit_round(
     """All loads come first: a store stalls a later load that is a multiple of 4 KiB away."""
     cdef Scratch* scratch = hand.scratch
     cdef Lanes lanes = hand.lanes
-    cdef bint across = hand.across, sums_columns = pass_t is Gradient and lanes & OWN_WEIGHTS
+    cdef bint across = hand.across
+    cdef bint sums_columns = pass_t is Gradient and lanes & OWN_WEIGHTS and not flow.lean
     cdef Py_ssize_t gap = hand.stride if across else LANES, i, column
     cdef Py_ssize_t passed = start * ways if across else start
     cdef const uint8_t* mask
@@ -253,7 +254,8 @@ cdef inline bint suits_across(
 
 
 cdef inline void visit_stretches(
-    format_t* form, pass_t* step, Lanes lanes, const Walk* walk, const Stretches* stretches
+    format_t* form, pass_t* step, Lanes lanes, const Walk* walk, const Stretches* stretches,
+    bint lean,
 ) noexcept nogil:
     cdef Flow flow = start_flow(form, walk)
     cdef Place place = stretches.first
@@ -264,7 +266,7 @@ cdef inline void visit_stretches(
     hand.column, hand.stride = stretches.column, stretches.step.at
     hand.mask_moves = -<Py_ssize_t>walk.mask_per_lane
     flow.writes = pass_t is Apply or (pass_t is Gradient and flow.output.data != NULL)
-    flow.stream = stretches.stream and flow.writes
+    flow.stream, flow.lean = stretches.stream and flow.writes, lean
     move_flow(form, &flow, place.at)
     if ways > 1 and left >= ways and suits_across(form, step, lanes, walk, stretches, &flow):
         aim(&flow.weight, &walk.weight, &place, &hand)

@@ -28,6 +28,7 @@ cdef struct Flow:
     vec negative_slope
     bint writes, stream, adds_dtotal
     bint variance_term
+    bint lean  # no mean and no bias; in Gradient, no sums
 
 
 # h = (x - head) * rstd + shift, where head is the mean rounded to a real and shift makes up the
@@ -79,7 +80,7 @@ cdef inline Flow start_flow(format_t* form, const Walk* walk) noexcept nogil:
     flow.activation = job.call.activation
     flow.activated = is_activated(form) or (format_t is Mixed and flow.activation != IDENTITY)
     flow.negative_slope = splat(job.call.negative_slope if flow.activation == LEAKY_RELU else 0)
-    flow.writes = flow.stream = False
+    flow.writes = flow.stream = flow.lean = False
     flow.adds_dtotal = format_t is not Masked and job.call.dtotal.data != NULL
     flow.variance_term = job.call.scaling != UNSCALED and not job.call.frozen
     return flow
@@ -171,7 +172,11 @@ cdef inline vec visit(
     cdef flags valid = load_flags(mask, n) if masked else first_lanes(n)
     cdef vec h, g, result
 
-    if pass_t is CentredSums:
+    if pass_t is CentredSums and flow.lean:
+        result = read(form, flow.x, at, n)
+        sums.second = multiply_add(result, result, sums.second)
+
+    elif pass_t is CentredSums:
         result = read_number(form, flow.x, at, n) - c.head
         if flow.skips_nan:
             valid = numbers_among(valid, result)
@@ -181,6 +186,9 @@ cdef inline vec visit(
 
     elif pass_t is Apply and format_t is Quantized:
         result = read(form, flow.x, at, n) * c.weight + c.bias
+
+    elif pass_t is Apply and flow.lean:
+        result = multiply_add(read(form, flow.x, at, n) * c.rstd, c.weight, splat(0))
 
     elif pass_t is Apply:
         result = multiply_add(read_number(form, flow.x, at, n) - c.head, c.rstd, c.shift)
@@ -206,7 +214,8 @@ cdef inline vec visit(
             accumulate(sums, only(valid, result) if masked else result, h)
             sums.alarm = multiply_add(g, g, sums.alarm)
         else:
-            accumulate(sums, g, h)
+            if not flow.lean:
+                accumulate(sums, g, h)
             result = result - c.gradient_mean
             if flow.variance_term:
                 result = multiply_add(h, c.gradient_slope, result)

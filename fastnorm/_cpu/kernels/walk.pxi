@@ -7,7 +7,7 @@ from libc.stdint cimport uint8_t
 
 from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Buffer, Call, Loops
 from fastnorm._cpu.job cimport (
-    CENTRED_SUMS, MIXED, PADDED, PIVOTS, Format, Job, Pair, Pass, Piece, Sink,
+    CENTRED_SUMS, GRADIENT_SUMS, MIXED, PADDED, PIVOTS, Format, Job, Pair, Pass, Piece, Sink,
 )
 from fastnorm._cpu.kernels.simd cimport DOUBLE_PRECISION, real, splat, vec
 
@@ -77,6 +77,8 @@ cdef inline void start_walk(
     if DOUBLE_PRECISION and job.single:
         walk.form = MIXED
     walk.weight = parameter_or(call.weight, <real*>ONES)
+    if step == GRADIENT_SUMS and job.unweighted_sums:
+        walk.weight = Parameter(reals(<real*>ONES), 0)
     walk.bias = parameter_or(call.bias, <real*>ZEROS)
     walk.mask = call.mask
     walk.scratch = <Scratch*>sink.scratch
