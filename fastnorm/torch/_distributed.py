@@ -25,8 +25,10 @@ def merge(own: Moments, name: str) -> Moments:
     group = group_named(name)
     # Counts travel as float64, which is exact to 2^53.
     message = torch.stack([own.count.double(), own.mean, own.var])
-    messages = message.new_empty(group.size(), *message.shape)
-    dist.all_gather_single(messages, message[None], group)
+    # A sum with zeros gathers them. torch's own gather into one tensor has changed its name.
+    messages = message.new_zeros(group.size(), *message.shape)
+    messages[group.rank()] = message
+    dist.all_reduce(messages, group=group)
     return merge_stacked(messages)
 
 

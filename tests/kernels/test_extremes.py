@@ -1,4 +1,4 @@
-"""Weights, gradients and units at the ends of float32's range, and values beyond float64's."""
+"""Weights, gradients and units at the ends of float32's range."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import fastnorm
 from tests.support import inputs
 from tests.support.bounds import assert_same_bits
-from tests.support.inputs import F32, F64, constant, noise, two_valued
+from tests.support.inputs import F32, constant, noise, two_valued
 from tests.support.problems import LAYOUTS, each, make
 
 pytestmark = pytest.mark.cpu_only
@@ -72,11 +72,12 @@ def test_neighbours_in_different_units(norm, layout, unit, device):
     make(norm, layout, F32, 300, 37, x=x, eps=0).check(device)
 
 
-@each("norm", ["layer_norm", "rms_norm"])
-@each("length", [4, 100_000])
-def test_a_variance_beyond_float64_gives_nan_and_not_zeros(norm, length, device):
-    x = np.resize(np.array([1, 2, -1e200, 5], F64), (1, length))
-    assert np.isnan(getattr(fastnorm, norm)(x)).all()
+@each("layout", LAYOUTS)
+@each("norm", ["batch", "group", "layer"])
+@each("std", [1.8e-8, 1.2e-6])
+def test_a_large_rstd_does_not_magnify_what_underflowed(norm, layout, std, device):
+    sources = {"x": noise(0, std), "dy": noise(0, 1e-30), "weight": constant(1e-12)}
+    make(norm, layout, **sources, bias=None, eps=0).check(device)
 
 
 def test_a_given_variance_that_is_infinite_still_gives_the_bias(device):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import fastnorm
 from tests.support import inputs
 from tests.support.bounds import assert_same_bits
 from tests.support.inputs import (
@@ -248,3 +249,10 @@ def test_half_types_round_to_nearest_even(layout, dtype, device):
     problem = make("layer", layout, dtype, bias.size, 2, samples=1, weight=constant(0))
     y = problem.but(bias=bias).run(device).y
     assert_same_bits(y[0, :, 1], cast(bias, dtype))
+
+
+@each("norm", ["layer", "rms"])
+@each("length", [4, 40_000])
+def test_a_variance_beyond_float64_gives_nan_and_not_zeros(norm, length, device):
+    x = device.put(np.resize(np.array([1, 2, -1e200, 5], F64), (1, length)))
+    assert np.isnan(device.get(getattr(fastnorm, f"{norm}_norm")(x))).all()

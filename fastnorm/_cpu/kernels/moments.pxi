@@ -162,7 +162,7 @@ cdef bint mark_extremes(const Job* job, Tile* tile, Py_ssize_t groups) noexcept 
 
     Backward has a lower one, since rstd multiplies what g * weight has lost to underflow.
     """
-    cdef double rstd, largest = 2.0**26 if job.call.dy.data else 2.0**60
+    cdef double rstd, largest = 2.0**20 if job.call.dy.data else 2.0**60
     cdef Flag found = 0
     cdef Py_ssize_t i
     for i in range(groups):

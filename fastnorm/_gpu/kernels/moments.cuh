@@ -116,7 +116,8 @@ INLINE Statistic statistic_of(const Call& call, const Moments& m) {
   const double count = m.count > 0 ? m.count : 1;
   const double remainder = variant::centred ? m.sum / count : 0;
   const double m2 = m.squares - m.sum * remainder;
-  return statistic_from(call, m.count, m.pivot + remainder, m2 < 0 ? 0 : m2 / count);
+  // Adding m2 - m2 turns an overflow into NaN, where an rstd of 0 would hide it.
+  return statistic_from(call, m.count, m.pivot + remainder, (m2 < 0 ? 0 : m2 / count) + (m2 - m2));
 }
 
 INLINE Statistic given_statistic(const Call& call, Index at) {
