@@ -13,9 +13,9 @@ from fastnorm._cpu.job cimport (
 from fastnorm._cpu.threads cimport threads_for
 
 cdef enum:
-    MOST_TASKS = 256
+    MOST_TASKS = 256  # bounds the tables. On two threads, 8 to 4,096 are within 4% (Zen 5).
     TASK_VALUES = 65536  # take about 40 us, which outweighs merging a table from another core
-    SHARING_ROWS = 16  # rows that add up their weights' sums before these move to float64
+    SHARING_ROWS = 16  # rows whose weights' sums move to float64 together; 4 cost 12% (Zen 5)
 
 
 cdef inline bint is_huge(Pair sums) noexcept nogil:

@@ -11,6 +11,8 @@ cdef enum:
     TILE_LIMIT = 1024  # groups in a tile, and columns in a tile of the columns family
     PADDED = TILE_LIMIT + 64  # room for a vector's overrun; keeps arrays off one cache set
     LINE = 64
+    # Of output. Bypassing the cache costs 40% at 8 to 10 MiB, and saves 25% beyond this (Zen 5).
+    STREAMED_BYTES = 12 << 20
 
 
 cdef enum Pass:

@@ -10,16 +10,15 @@ from fastnorm._call cimport (
 )
 from fastnorm._cpu.job cimport (
     ACTIVATED_BFLOAT16, ACTIVATED_FLOAT16, ACTIVATED_REAL, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL,
-    BYTES, GAPPED, LINE, MASKED, MIXED, SHORTS, Format, Job, Kernels, Pair, Tiling,
+    BYTES, GAPPED, LINE, MASKED, MIXED, SHORTS, STREAMED_BYTES, Format, Job, Kernels, Pair, Tiling,
     shares_lane_weights,
 )
 from fastnorm._cpu.threads cimport threads_for
 
 cdef enum:
     CACHED_BYTES = 1 << 20      # of input. Prefetching what L2 holds costs up to 15%.
-    STREAMED_BYTES = 8 << 20    # of output. On a Zen 3, the next layer is then no slower for it.
     NEAR_BYTES = 4096           # how far a pass over new data prefetches; twice that gains nothing
-    OVERLAPPED_BYTES = 1 << 20  # the largest tile that is fetched during the one before
+    OVERLAPPED_BYTES = 1 << 20  # a tile up to this is fetched during the one before: 10% (Zen 5)
 
 
 cdef Format format_for(const Job* job, DType dtype, bint activated) noexcept nogil:

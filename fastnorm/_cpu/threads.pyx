@@ -49,7 +49,7 @@ cdef enum:
     # those, the threads rest until their waits are a small share of the time that has passed.
     PATIENCE = 20_000_000
     REST_PER_WAIT = 64  # A process on each core then keeps about 0.9 of its serial rate.
-    LONGEST_REST = 500_000_000
+    LONGEST_REST = 500_000_000  # how late a process may notice that the cores are free
     GAIN_DISCOUNT = 4  # on busy cores, what threads gain between waits is another program's loss
 
 openmp_version = OPENMP_VERSION

@@ -4,7 +4,7 @@
 from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Loops
 from fastnorm._cpu.job cimport TILE_LIMIT, Piece, Tiling, pass_groups
 
-# In values. The times in this folder are from an Ice Lake Xeon with AVX-512.
+# In values. The times in this folder are from an Ice Lake Xeon with AVX-512, unless marked.
 cdef enum:
     SMALL_TILE = 16384  # a tile's own steps take 0.2 us, which is 8% of this one's time
     CHUNK = 32768  # stays in L2. Four times this leaves a 2000x64 table one thread: 41 us for 25.

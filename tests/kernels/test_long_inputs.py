@@ -94,9 +94,9 @@ def test_outputs_large_enough_to_bypass_the_cache(norm, layout, dtype, device):
 @each("activation", [None, "silu"])
 @each("dtype", FLOATS)
 def test_where_a_streamed_output_starts_changes_no_bit(norm, activation, dtype, device):
-    shape = (2**23 // (771 * dtype.itemsize) + 1, 1, 771)
+    shape = (2**24 // (1031 * dtype.itemsize) + 1, 1, 1031)
     x, dy = np.random.default_rng(0).standard_normal((2, *shape), F32).astype(dtype)
-    weight = np.full(771 if norm == "layer" else 1, 1.5, dtype)
+    weight = np.full(1031 if norm == "layer" else 1, 1.5, dtype)
     forward, backward = (getattr(fastnorm, f"{norm}_norm{end}") for end in ("", "_backward"))
 
     def results(offset):
@@ -109,10 +109,10 @@ def test_where_a_streamed_output_starts_changes_no_bit(norm, activation, dtype, 
 
 
 @pytest.mark.cpu_only
-@each("columns", [3, 320, 771, 2048])
+@each("columns", [3, 32, 320, 771, 2048])
 @each("dtype", [F16, F32, F64])
 def test_where_a_streamed_table_starts_changes_no_bit(columns, dtype, device):
-    shape = (2**23 // (columns * dtype.itemsize) + 1, columns)
+    shape = (2**24 // (columns * dtype.itemsize) + 1, columns)
     rng = np.random.default_rng(0)
     x, weight = rng.random(shape, F32).astype(dtype), rng.random(columns)
 

@@ -8,7 +8,7 @@ from libc.stdint cimport uint8_t
 from fastnorm._cpu.kernels.simd cimport LANES, load
 
 cdef enum:
-    BLOCK_ROWS = 8
+    BLOCK_ROWS = 8  # 2 take 10% longer, and 16 gain nothing (Zen 5)
 
 
 cdef struct Column:

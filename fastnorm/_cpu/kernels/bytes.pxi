@@ -26,7 +26,7 @@ cdef enum:
     BLOCK = 3 * VECTOR_BYTES
     MOST_BLOCKS = 256  # whose sum fits 16 bits
     STRIP = MOST_BLOCKS * BLOCK
-    AHEAD = 2048
+    AHEAD = 2048  # bytes. Prefetching saves 4% on a large image (Zen 5).
     BYTES_PER_VALUE = 4  # that take as long as one value of a norm
 
 

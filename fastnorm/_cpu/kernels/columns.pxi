@@ -13,9 +13,9 @@ from fastnorm._cpu.job cimport (
 from fastnorm._cpu.kernels.simd cimport LANES, add_lane_sums, load, real, splat, store, vec
 
 cdef enum:
-    NARROW = 256  # columns, below which the steps between rows count
-    FOLDED_ROWS = 64  # repay the copies of the coefficients that a doubling needs
-    GRADIENT_COLUMNS = 512  # whose eight arrays leave room in the first-level cache
+    NARROW = 256  # columns. Folding saves 10% at 16, and costs 25% at 256 (Zen 5).
+    FOLDED_ROWS = 64  # repay a doubling's copies; 4 to 256 are within 5% (Zen 5)
+    GRADIENT_COLUMNS = 512  # whose eight arrays fit L1; 1,024 take up to 10% longer (Zen 5)
 
 
 # The piece as a matrix. A narrow one is folded: several rows side by side fill whole vectors.

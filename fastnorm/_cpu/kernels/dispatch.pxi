@@ -46,7 +46,7 @@ cdef inline Lanes lean_lanes(pass_t* step) noexcept nogil:
 cdef inline bint may_be_lean(format_t* form, pass_t* step, const Walk* walk) noexcept nogil:
     """RMS norm has no mean or bias, and channels-last batch norm's last pass no weights to sum.
 
-    Leaving those out changes no bit, and takes a fifth off either in bfloat16.
+    Leaving those out changes no bit, and takes a fifth off RMS norm in bfloat16 (Zen 5).
     """
     cdef const Call* call = &walk.job.call
     if not (format_t is Real or format_t is Float16 or format_t is BFloat16):

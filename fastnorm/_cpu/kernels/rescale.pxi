@@ -13,6 +13,7 @@ from libc.string cimport memcpy
 from fastnorm._call cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT64, UINT8, UINT16,
 )
+from fastnorm._cpu.job cimport STREAMED_BYTES
 from fastnorm._cpu.kernels.simd cimport (
     LANES, finish_streaming, load, load_bfloat16, load_float16, load_float32, load_int16,
     load_uint16, multiply_add, real, splat, store, store_bfloat16, store_float16,
@@ -48,11 +49,11 @@ cdef enum:
 
 cdef enum:
     MOST_LOOPS = 64
-    SHORT = 32  # a loop below this is too short to be the line
+    SHORT = 32  # As the line, a loop of 12 takes twice as long, and one of 48 0.85 (Zen 5).
     CACHE_LINE = 64
     WHOLE_LINES = 16  # a multiple of this many float32 values fills its cache lines
-    TRANSPOSED_STRETCH = 64  # lines of x that must stay cached; a long stride leaves few places
-    STREAMED_BYTES = 8 << 20
+    # Lines of x that must stay cached. At a stride of 4 KiB, 1,024 take 1.6 times as long (Zen 5).
+    TRANSPOSED_STRETCH = 64
 
 
 cdef struct Loop:

@@ -16,7 +16,7 @@ from fastnorm._cpu.kernels.simd cimport (
 )
 
 cdef enum:
-    SHORT_STRETCH = 128  # values
+    SHORT_STRETCH = 128  # values. Across saves 20% at 96, and costs 10% at 384 (Zen 5).
     OUTPUT_AHEAD = 256  # values. Fetching the output saves 10% of a layer norm in cache.
 
 # One vector's worth of a mask that is false, and of one that is true.

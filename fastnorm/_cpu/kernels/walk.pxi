@@ -12,7 +12,7 @@ from fastnorm._cpu.job cimport (
 from fastnorm._cpu.kernels.simd cimport DOUBLE_PRECISION, real, splat, vec
 
 cdef enum:
-    MOST_PICKS = 16
+    MOST_PICKS = 16  # vectors; from 4 to 64, the time is the same within 5% (Zen 5)
     ABSENT_VECTORS = PADDED // 2  # PADDED values, even with two lanes
 
 
