@@ -40,7 +40,9 @@ def test_the_fastest_instruction_set_is_the_default():
 def test_a_forced_instruction_set_is_the_only_one_loaded(name):
     code = """
         import sys, fastnorm.capi
-        print(*sorted(m.rpartition(".")[2] for m in sys.modules if "_cpu.kernels." in m))
+        # Cython also files each module under the name of the source that the builds share.
+        names = {m.__name__ for key, m in sys.modules.items() if "_cpu.kernels." in key}
+        print(*sorted(name.rpartition(".")[2] for name in names))
     """
     output = CHECKOUT.run(code, PRINT_ISA, FASTNORM_ISA=f" {name.upper()}")
     assert output.split() == [f"{name}_double", f"{name}_single", name]
