@@ -3,6 +3,7 @@
 The emulator's tunings are slow, so they share out a test's cases, unless --grid is given.
 """
 
+import gc
 import zlib
 from collections import Counter
 from functools import cache
@@ -102,6 +103,10 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[test for test in items if not wanted(test)])
     first, step = map(int, config.getoption("--shard").split("/"))
     items[:] = list(filter(wanted, items))[first::step]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection of garbage walks through every collected test.
 
 
 @pytest.fixture
