@@ -89,7 +89,7 @@ DOUBLES = {
     **dict.fromkeys(["free", "freeHost"], memory.pop),
     **dict.fromkeys(["memcpy", "memcpyAsync"], lambda *given: ctypes.memmove(*given[:3])),
     **dict.fromkeys(["memset", "memsetAsync"], lambda *given: ctypes.memset(*given[:3])),
-    **dict.fromkeys(["runtimeGetVersion", "driverGetVersion"], lambda: 12090),
+    **dict.fromkeys(["runtimeGetVersion", "driverGetVersion"], lambda: 13000),
     **dict.fromkeys(
         [
             *("streamCreateWithFlags", "streamCreateWithPriority", "eventCreateWithFlags"),
