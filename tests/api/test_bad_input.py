@@ -332,7 +332,7 @@ def test_a_producer_that_fails_is_named():
     torch = pytest.importorskip("torch")
 
     class Producer:
-        __dlpack__ = torch.ones(5, dtype=torch.float8_e5m2).__dlpack__
+        __dlpack__ = torch.ones(5).to_sparse().__dlpack__
 
     for weight in Producer(), [torch.ones((), requires_grad=True)] * 5:
         refused(
