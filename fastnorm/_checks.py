@@ -18,7 +18,7 @@ WHOLE = (*BOOLEAN, numbers.Integral)
 
 
 def is_sequence(value: object) -> bool:
-    return isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) == 1
+    return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) == 1
 
 
 def flag(value: object, name: str) -> bool:
@@ -73,7 +73,7 @@ def choice(value: Any, name: str, choices: Mapping[Any, T]) -> T:
 
 
 def axis(value: object, name: str, rank: int) -> int:
-    index = integer(value, name)
+    index = value if type(value) is int else integer(value, name)
     if not -rank <= index < rank:
         raise ValueError(f"{name} is {index}, which is out of range for an array of rank {rank}")
     return index % rank

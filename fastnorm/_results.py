@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from fastnorm import _checks
 from fastnorm._arrays import Arithmetic, Library, Shape
+from fastnorm._arrays.deviations import deviations
 from fastnorm._codes import DType
 
 # Python 3.10 has neither a default for a type variable, nor a generic named tuple.
@@ -85,7 +86,7 @@ class Moments:
     mean: Any
     var: Any
 
-    def std(self, ddof: float = 0) -> Any:
+    def std(self, ddof: float = 0.0) -> Any:
         """The standard deviation, in float64. It is NaN where the variance overflowed.
 
         Parameters
@@ -93,7 +94,10 @@ class Moments:
         ddof : float
             The variance divides by ``count - ddof``. The result is NaN unless that is positive.
         """
-        ddof, op = _checks.number(ddof, "ddof", low=0), Arithmetic(self.var, "var")
+        ddof = _checks.number(ddof, "ddof", low=0)
+        if (at_once := deviations(self.count, self.var, ddof)) is not None:
+            return at_once
+        op = Arithmetic(self.var, "var")
         library, shape = op.library, op.x.shape
         var, count = op.small(op.x, "var", shape), op.counts(self.count, "count", shape)
         with op.active():

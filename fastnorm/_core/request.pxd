@@ -120,3 +120,8 @@ cdef bint claim(Request* request, Span span) noexcept nogil
 # `strides` are x's, in any unit, or NULL for C order. The request must have no fault.
 cdef void plan(Request* request, const Py_ssize_t* strides) noexcept nogil
 cdef void frame_of(const Request* request, Role role, Frame* frame) noexcept nogil
+
+# The axes, outermost first. With no strides, that is C's order.
+cdef void find_memory_order(
+    int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, int* order
+) noexcept nogil

@@ -141,7 +141,7 @@ cdef inline bint can_coexist(Span a, Span b) noexcept nogil:
 cdef void plan(Request* request, const Py_ssize_t* strides) noexcept nogil:
     cdef AxisSet kept = request.axes[<int>STATISTIC]
     cdef int i
-    find_memory_order(request, strides)
+    find_memory_order(request.rank, request.shape, strides, request.memory_order)
     request.part_count = 0
     for i in range(request.rank):
         add_parts(request, request.memory_order[i])
@@ -159,27 +159,28 @@ cdef void plan(Request* request, const Py_ssize_t* strides) noexcept nogil:
     fit(request.parts, request.part_count, &request.call.loops)
 
 
-cdef void find_memory_order(Request* request, const Py_ssize_t* strides) noexcept nogil:
+cdef void find_memory_order(
+    int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, int* order
+) noexcept nogil:
     """A broadcast or an empty array has no order of its own, and takes C's."""
-    cdef int* order = request.memory_order
     cdef int axis, at
-    for axis in range(request.rank):
-        if strides and (request.shape[axis] == 0 or request.shape[axis] > 1 and not strides[axis]):
+    for axis in range(rank):
+        if strides and (shape[axis] == 0 or shape[axis] > 1 and not strides[axis]):
             strides = NULL
-    for axis in range(request.rank):
+    for axis in range(rank):
         at = axis
-        while strides and at > 0 and lies_outside(request, strides, axis, order[at - 1]):
+        while strides and at > 0 and lies_outside(shape, strides, axis, order[at - 1]):
             order[at] = order[at - 1]
             at -= 1
         order[at] = axis
 
 
 cdef inline bint lies_outside(
-    const Request* request, const Py_ssize_t* strides, int a, int b
+    const Py_ssize_t* shape, const Py_ssize_t* strides, int a, int b
 ) noexcept nogil:
     """Axes of size 1 take the places that their strides suggest: torch reads a layout from them."""
     cdef Py_ssize_t lead = max(strides[a], -strides[a]) - max(strides[b], -strides[b])
-    return lead > 0 or (lead == 0 and request.shape[a] != 1 and request.shape[b] == 1)
+    return lead > 0 or (lead == 0 and shape[a] != 1 and shape[b] == 1)
 
 
 cdef void add_parts(Request* request, int axis) noexcept nogil:

@@ -12,6 +12,8 @@ from fastnorm._arrays import view
 from fastnorm._data import plain
 from fastnorm._data.labels import Labels, is_from
 
+TABLES = "Series", "DataFrame"
+
 
 def opened(x: Any) -> tuple[Labels, Any]:
     """x's labels, whose `values` have a shape, and the holder of those values."""
@@ -27,7 +29,7 @@ def opened(x: Any) -> tuple[Labels, Any]:
 
 
 def without_index(obj: Any, name: str) -> Any:
-    if not is_from(obj, "pandas", "Series", "DataFrame"):
+    if obj is None or type(obj) is numpy.ndarray or not is_from(obj, "pandas", *TABLES):
         return obj
     return import_module("fastnorm._data.pandas").by_position(obj, name)
 
@@ -46,7 +48,7 @@ def operand(value: Any, name: str, missing: float) -> Any:
 
 
 def _labels_of(x: Any) -> Labels:
-    if is_from(x, "pandas", "Series", "DataFrame"):
+    if is_from(x, "pandas", *TABLES):
         from fastnorm._data.pandas import Table
 
         return Table(x)
@@ -56,6 +58,6 @@ def _labels_of(x: Any) -> Labels:
         return Named(x)
     if is_from(x, "xarray", "Dataset", "DataTree"):
         raise TypeError(f"x is a {type(x).__name__}: pass one of its variables, or use its map()")
-    if is_from(x, "dask.dataframe", "Series", "DataFrame"):
+    if is_from(x, "dask.dataframe", *TABLES):
         raise TypeError("x is a Dask table, which would be loaded whole: pass x.to_dask_array()")
     return Labels(x)

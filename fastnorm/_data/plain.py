@@ -15,15 +15,15 @@ __all__ = ["moments", "rescale", "zscore"]
 
 
 def moments(x: Any, mask: Any, axes: Axes, nan_policy: str) -> Moments:
-    if mask is None and (exact := image_moments(x, axes)):
+    array = view(x, "x")
+    if mask is None and (exact := image_moments(array, axes)):
         return exact
 
     def measure(skips_nan: bool) -> Moments:
-        return _core.define("mvn", x, axis=axes, mask=mask).moments(skips_nan=skips_nan)
+        return _core.define("mvn", array, axis=axes, mask=mask).moments(skips_nan=skips_nan)
 
     found = measure(nan_policy == "omit")
     if nan_policy == "raise":
-        array = view(x, "x")
         with array.library.activate(array.device):
             # Infinities spoil a mean too, but only NaN changes a count.
             is_spoilt = (found.mean != found.mean).any().item()

@@ -52,8 +52,8 @@ def standardize(
         along `channel_axis`. A labelled one is matched by name. It may be on the CPU though `x`
         is on a GPU. NaN gives NaN.
     std : float or array
-        Likewise. 0 counts as 1, and a negative value is an error. To check one that is on a GPU,
-        the call waits for the device.
+        Likewise. 0 counts as 1. A negative value is an error, and so is one under 2.2e-308. To
+        check one that is on a GPU, the call waits for the device.
     channel_axis : int, optional
         The axis of `x` that a vector of statistics runs along.
     dtype : float type, optional
@@ -151,12 +151,12 @@ def _statistic(labels: Labels, given: Any, name: str, channel_axis: int | None) 
     """With x's rank."""
     value = operand(labels.matched(given, name, channel_axis), name, missing=float("nan"))
     shape, full = tuple(value.shape), tuple(labels.values.shape)
+    if channel_axis is not None and len(shape) == 1 and not abs(shape[0] - full[channel_axis]) > 0:
+        return value[(None,) * channel_axis + (...,) + (None,) * (len(full) - channel_axis - 1)]
     if broadcasts(shape, full):
         return value
     if not shape:
         return value.reshape((1,) * len(full))
-    if channel_axis is not None and len(shape) == 1 and not abs(shape[0] - full[channel_axis]) > 0:
-        return value[(None,) * channel_axis + (...,) + (None,) * (len(full) - channel_axis - 1)]
     raise ValueError(
         f"{name} has shape {shape}, and the data {full}. It must be a scalar; or a vector, with "
         "channel_axis to say which axis it runs along; or have the data's rank and each size 1 or "

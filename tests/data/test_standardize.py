@@ -101,6 +101,23 @@ def test_nothing_is_read_beyond_the_last_value(device, source):
         assert_array_equal(standardize(x, 0, 1), x)
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_channel_is_picked_from_between_the_others(device, dtype):
+    lengths, steps = [63, 64, 65, 79, 224, 1024 + 64, 1024 + 63], [*range(-6, 0), *range(1, 7)]
+    for length, step, place in itertools.product(lengths, steps, [device, FencedCpu(device.name)]):
+        x = place.put(image(length, 2).ravel()[: (length - 1) * abs(step) + 1][::step])
+        expected = standardize(x.astype(np.float64), MEAN[0], STD[0], dtype=dtype)
+        assert_same_bits(standardize(x, MEAN[0], STD[0], dtype=dtype), expected)
+
+
+@pytest.mark.cpu_only
+def test_streamed_rows_may_end_in_half_a_pair_of_vectors(device):
+    x = image(8000, 73)[:, 1:].transpose(2, 0, 1)
+    y = standardize(x, MEAN, STD, channel_axis=0, order="C", dtype=np.float64)
+    assert_allclose(y, (x - MEAN[:, None, None]) / STD[:, None, None], 1e-15)
+
+
 def test_special_values(device):
     x = device.put(np.float32([7, 7, 7, nan, 3e38]))
     mean, std = np.array([5, nan, 5, 5, -3e38]), np.array([0, 1, nan, 1, 3e38])
@@ -109,6 +126,9 @@ def test_special_values(device):
     assert device.get(unstandardize(y, mean, std))[0] == 7
     with pytest.raises(ValueError, match=r"std.*negative"):
         standardize(x, 0, device.put(-std))
+    with pytest.raises(ValueError, match=r"std.*between 0 and 2.2e-308"):
+        standardize(x, 0, device.put(np.full(5, 1e-310)))
+    assert device.get(standardize(device.put(np.array([2.0**-1021])), 0, 2.0**-1022)) == 2
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1, 1)])

@@ -121,6 +121,9 @@ def test_tensors():
     assert_same_bits(y.numpy(), zscore(x, 0, 1, "omit", dtype="float16"))
     std = moments(torch.from_numpy(x), axis=0, nan_policy="omit").std(1)
     assert_allclose(std.numpy(), np.nanstd(x, 0, ddof=1), 1e-6)
+    image = np.random.default_rng(0).integers(0, 256, (2, 99, 99, 3), np.uint8)
+    var = moments(torch.from_numpy(image), axis=(1, 2)).var
+    assert_same_bits(var.numpy(), moments(image, axis=(1, 2)).var)
 
 
 @pytest.mark.cpu_only
@@ -154,6 +157,18 @@ def test_std_is_nan_without_enough_values():
     assert_array_equal(m.std(), [nan, 0, 2])
     assert_array_equal(m.std(ddof=1), [nan, nan, np.sqrt(8)])
     assert Moments(2, 0.0, 4.0).std() == 2
+
+
+@pytest.mark.parametrize("ddof", [0, 1, 2.5])
+def test_std_has_the_same_bits_however_the_fields_lie(ddof):
+    count = np.array([0, 1, 2, 3, 7, 7, 7, 3])
+    var = np.array([0, 0, 4, 0.1, np.inf, nan, -1, 1.7e308])
+    dense, strided = Moments(count, var, var), Moments(count[::-1], var[::-1], var[::-1])
+    assert_array_equal(dense.std(ddof), strided.std(ddof)[::-1], strict=True)
+    with pytest.raises(ValueError, match="count is -1"):
+        Moments(count - 1, var, var).std(ddof)
+    with pytest.raises(ValueError, match="count has shape"):
+        Moments(count[1:], var, var).std(ddof)
 
 
 def test_a_constant_column_is_centred_and_an_empty_one_gives_nan():

@@ -6,6 +6,8 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
+from fastnorm._arrays.views cimport MAX_AXES, View, allocate
+from fastnorm._call cimport FLOAT64, INT64
 from fastnorm._cpu.kernels.simd cimport prefetch
 from fastnorm._cpu.threads cimport parallel_for, threads_for
 
@@ -27,6 +29,7 @@ cdef enum:
     MOST_BLOCKS = 256  # whose sum fits 16 bits
     STRIP = MOST_BLOCKS * BLOCK
     AHEAD = 2048  # bytes. Prefetching saves 4% on a large image (Zen 5).
+    LEAST_BYTES = 1 << 14  # in an image, to repay the adding up of its lanes
     BYTES_PER_VALUE = 4  # that take as long as one value of a norm
 
 
@@ -108,14 +111,14 @@ cdef void sum_strips(void* context, Py_ssize_t start, Py_ssize_t stop, int threa
         )
 
 
-def measure_bytes(
-    uintptr_t x, uintptr_t counts, uintptr_t mean, uintptr_t var,
-    Py_ssize_t count, Py_ssize_t pixels, int channels,
-):
+cdef void measure_images(
+    const uint8_t* x, Py_ssize_t count, Py_ssize_t pixels, int channels,
+    int64_t* counts, double* mean, double* var,
+) except *:
     """The moments of each image and channel of x[count][pixels][channels]."""
     cdef Py_ssize_t size = pixels * channels, strips = (size + STRIP - 1) // STRIP, at, strip
     cdef Sums* sums = <Sums*>malloc(count * strips * sizeof(Sums))
-    cdef Images images = Images(<uint8_t*>x, size, strips, sums)
+    cdef Images images = Images(x, size, strips, sums)
     cdef uint128 total, squares
     cdef int place
     if sums == NULL:
@@ -131,7 +134,39 @@ def measure_bytes(
                 for place in range(PERIOD // channels):
                     total += sums[strip].of_values[place * channels + at % channels]
                     squares += sums[strip].of_squares[place * channels + at % channels]
-            (<int64_t*>counts)[at] = pixels
-            (<double*>mean)[at] = <double>total / pixels
-            (<double*>var)[at] = <double>(squares * pixels - total * total) / pixels / pixels
+            counts[at] = pixels
+            mean[at] = <double>total / pixels
+            var[at] = <double>(squares * pixels - total * total) / pixels / pixels
     free(sums)
+
+
+def measure_bytes(View x, tuple axes):
+    """The fields of Moments over these sorted axes, or None unless x lies as images do."""
+    cdef int first = axes[0], last = axes[len(axes) - 1], rank = x.rank - len(axes), axis, kept
+    cdef Py_ssize_t[MAX_AXES] shape, strides
+    cdef Py_ssize_t step = 1, statistics = 1, channels = 1
+    cdef uintptr_t counts, mean, var
+    if last - first >= len(axes):
+        return None
+    for axis in reversed(range(x.rank)):
+        if x.sizes[axis] != 1 and x.steps[axis] != step:
+            return None
+        step *= x.sizes[axis]
+        if not first <= axis <= last:
+            kept = axis if axis < first else axis - len(axes)
+            shape[kept], strides[kept] = x.sizes[axis], statistics
+            statistics *= x.sizes[axis]
+        if axis > last:
+            channels = statistics
+    if step == 0 or PERIOD % channels or step // statistics * channels < LEAST_BYTES:
+        return None
+    fields = (
+        allocate(x, rank, shape, strides, INT64, &counts),
+        allocate(x, rank, shape, strides, FLOAT64, &mean),
+        allocate(x, rank, shape, strides, FLOAT64, &var),
+    )
+    measure_images(
+        <uint8_t*>x.pointer, statistics // channels, step // statistics, channels,
+        <int64_t*>counts, <double*>mean, <double*>var,
+    )
+    return fields

@@ -5,7 +5,8 @@
 #
 # The arrays are crossed a *patch* at a time: a stretch of the `line`, which is y's innermost long
 # loop, by all of the short `inner` loop within it, such as a pixel's channels. A patch that is not
-# dense in an array passes through a buffer that stays in the L1 cache.
+# dense in an array passes through a buffer that stays in the L1 cache. Only an image's channel is
+# picked straight from between the others, which takes a third off the kernel's time (Skylake).
 
 from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
@@ -23,16 +24,14 @@ from fastnorm._cpu.threads cimport parallel_for, threads_for
 
 
 cdef extern from "simd_gather.h" nogil:
-    enum: PATCH
+    enum: PATCH, WINDOW, WIDEST_STEP
     ctypedef struct Stage:
         real* values
     ctypedef struct Picker:
-        pass
+        Py_ssize_t step
     vec load_bytes(const void* p, int n)
-    Picker picker_for(Py_ssize_t step, int size)
-    Py_ssize_t pick_items(
-        char* to, const char* source, Py_ssize_t step, Py_ssize_t count, int size, Picker picker
-    )
+    Picker picker_for(Py_ssize_t step, bint following)
+    vec load_spaced_bytes(const char* p, const Picker* picker)
     void copy_items(
         char* to, Py_ssize_t to_step, const char* source, Py_ssize_t step, Py_ssize_t count,
         int size,
@@ -66,7 +65,8 @@ cdef struct Rescaling:
     int item[4]  # sizes in bytes
     int x_type, y_type
     bint inverse, streams
-    Picker picker
+    bint picks  # the line is bytes a few apart, with one mean and scale
+    Picker pickers[2]  # for the first half of a patch, and the second
     Loop inner, line
     Py_ssize_t stretch
     Loop outer[MOST_LOOPS]  # over the patches, innermost first
@@ -147,13 +147,17 @@ cdef void widen(real* to, const char* x, int dtype, int count) noexcept nogil:
 
 
 cdef struct Patch:
-    # Dense, wherever it now lies.
-    const char* x
+    const char* x  # dense, unless there are pickers
+    const Picker* pickers
     char* y
     const real* mean
     const real* scale
     Py_ssize_t count, mean_moves, scale_moves
     bint inverse, streams
+
+
+cdef inline vec rescaled(vec x, vec mean, vec scale, bint inverse) noexcept nogil:
+    return multiply_add(x, scale, mean) if inverse else (x - mean) * scale
 
 
 cdef inline void rescale_vector(
@@ -162,12 +166,39 @@ cdef inline void rescale_vector(
     cdef vec x = read(p.x, x_type, at, n)
     cdef vec mean = load(p.mean + (at & -p.mean_moves), n)
     cdef vec scale = load(p.scale + (at & -p.scale_moves), n)
-    cdef vec y = multiply_add(x, scale, mean) if p.inverse else (x - mean) * scale
-    write(p.y, y_type, at, y, n, p.streams)
+    write(p.y, y_type, at, rescaled(x, mean, scale, p.inverse), n, p.streams)
+
+
+cdef inline void rescale_picked(
+    Patch p, Picker picker, int y_type, Py_ssize_t at, Py_ssize_t stop, bint streams
+) noexcept nogil:
+    """Pairs of vectors."""
+    cdef vec x, mean = splat(p.mean[0]), scale = splat(p.scale[0])
+    cdef int turn
+    while at < stop:
+        for turn in range(2):
+            x = load_spaced_bytes(p.x + at * picker.step, &picker)
+            write(p.y, y_type, at, rescaled(x, mean, scale, False), LANES, streams)
+            at += LANES
+
+
+cdef inline void rescale_spaced(Patch p, int y_type) noexcept nogil:
+    """Each half's windows reach into the other half, so that none leaves the patch."""
+    cdef Py_ssize_t half = p.count // (4 * LANES) * 2 * LANES
+    cdef Py_ssize_t rest = (p.count - half + 2 * LANES - 1) & -(2 * LANES)  # may redo some
+    if p.streams and half + rest == p.count:
+        rescale_picked(p, p.pickers[0], y_type, 0, half, True)
+        rescale_picked(p, p.pickers[1], y_type, half, p.count, True)
+    else:
+        rescale_picked(p, p.pickers[0], y_type, 0, half, False)
+        rescale_picked(p, p.pickers[1], y_type, p.count - rest, p.count, False)
 
 
 cdef inline void rescale_as(Patch p, int x_type, int y_type) noexcept nogil:
     cdef Py_ssize_t at = 0
+    if x_type == UINT8 and p.pickers:
+        rescale_spaced(p, y_type)
+        return
     while at + LANES <= p.count:
         rescale_vector(&p, x_type, y_type, at, LANES)
         at += LANES
@@ -210,13 +241,11 @@ cdef inline bint is_dense(const Rescaling* r, int operand) noexcept nogil:
 cdef void gather(
     const Rescaling* r, int operand, char* to, const char* source, Py_ssize_t length
 ) noexcept nogil:
-    cdef Py_ssize_t item = r.item[operand], step = r.line.step[operand], done = 0, i
-    if operand == X and r.inner.size == 1:
-        done = pick_items(to, source, step, length, item, r.picker)
+    cdef Py_ssize_t item = r.item[operand], i
     for i in range(r.inner.size):
         copy_items(
-            to + (done + i) * item, r.inner.size * item,
-            source + done * step + i * r.inner.step[operand], step, length - done, item,
+            to + i * item, r.inner.size * item,
+            source + i * r.inner.step[operand], r.line.step[operand], length, item,
         )
 
 
@@ -243,6 +272,12 @@ cdef inline void find_factors(
         factors.source, factors.length = source, length
 
 
+cdef inline void move_by(char** at, const Loop* loop, Py_ssize_t turns) noexcept nogil:
+    cdef int operand
+    for operand in range(OPERANDS):
+        at[operand] += turns * loop.step[operand]
+
+
 cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
     cdef const Rescaling* r = <const Rescaling*>context
     cdef Stage x_buffer, y_buffer
@@ -251,30 +286,29 @@ cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thre
     cdef char* at[4]
     cdef Py_ssize_t rest = start, length, _
     cdef bint dense_x = is_dense(r, X), dense_y = is_dense(r, Y)
-    cdef int level, operand
+    cdef int level
     cdef Patch p
 
     means.source = scales.source = NULL
     means.length = scales.length = 0
+    memcpy(at, r.data, sizeof(at))
     for level in range(r.rank):
         rest, index[level] = rest // r.outer[level].size, rest % r.outer[level].size
+        move_by(at, &r.outer[level], index[level])
 
     for _ in range(start, stop):
-        for operand in range(OPERANDS):
-            at[operand] = r.data[operand]
-            for level in range(r.rank):
-                at[operand] += index[level] * r.outer[level].step[operand]
         length = min(r.stretch, r.line.size - index[r.along] * r.stretch)
-
-        if not dense_x:
-            gather(r, X, <char*>x_buffer.values, at[X], length)
-            at[X] = <char*>x_buffer.values
         find_factors(&means, r, MEAN, at[MEAN], length)
         find_factors(&scales, r, SCALE, at[SCALE], length)
         p = Patch(
-            at[X], at[Y], means.values, scales.values, length * r.inner.size, means.moves,
+            at[X], NULL, at[Y], means.values, scales.values, length * r.inner.size, means.moves,
             scales.moves, r.inverse, False,
         )
+        if r.picks and length >= 4 * WINDOW:
+            p.pickers = &r.pickers[0]
+        elif not dense_x:
+            gather(r, X, <char*>x_buffer.values, at[X], length)
+            p.x = <char*>x_buffer.values
         if not dense_y:
             p.y = <char*>y_buffer.values
         elif r.streams:  # whole cache lines only
@@ -284,9 +318,11 @@ cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thre
             scatter(r, at[Y], <char*>y_buffer.values, length)
 
         for level in range(r.rank):
-            index[level] += 1
-            if index[level] < r.outer[level].size:
+            if index[level] + 1 < r.outer[level].size:
+                index[level] += 1
+                move_by(at, &r.outer[level], 1)
                 break
+            move_by(at, &r.outer[level], -index[level])
             index[level] = 0
     if r.streams:
         finish_streaming()
@@ -347,21 +383,12 @@ def rescale(loops, addresses, int x_type, int x_item, int y_type, int y_item, bi
     # A vector of a half type is a quarter of a cache line, and streaming those took 40% longer.
     r.streams = y_item > 2 and values * y_item >= STREAMED_BYTES
     arrange(&r, given, len(loops))
-    r.picker = picker_for(r.line.step[X], x_item)
+    r.picks = (
+        x_type == UINT8 and 0 < abs(r.line.step[X]) <= WIDEST_STEP and r.inner.size == 1
+        and not (r.line.step[MEAN] or r.line.step[SCALE] or inverse)
+    )
+    r.pickers = [picker_for(r.line.step[X], True), picker_for(r.line.step[X], False)]
     for level in range(r.rank):
         patches *= r.outer[level].size
     with nogil:
         parallel_for(run_patches, &r, patches, threads_for(values, patches))
-
-
-def make_scales(uintptr_t address, Py_ssize_t count, bint inverse):
-    """From float64 standard deviations, in place. False if one is negative."""
-    cdef double* std = <double*>address
-    cdef bint any_negative = False
-    cdef Py_ssize_t i
-    for i in range(count):
-        any_negative |= std[i] < 0
-        std[i] += std[i] == 0
-        if not inverse:
-            std[i] = 1 / std[i]
-    return not any_negative

@@ -1,4 +1,4 @@
-/* Copies items that lie a fixed number of bytes apart. */
+/* Loads and copies items that lie a fixed number of bytes apart. */
 #pragma once
 
 #include "simd_convert.h"
@@ -14,62 +14,43 @@ PRIMITIVE vec load_bytes(const void *p, int n) {
 #endif
 }
 
-/* Holds a patch, and what pick_items writes beyond it. Five of these fit a 48 KB cache. */
+/* Five of these fit a 48 KB cache. */
 enum { PATCH = 1024 };
 typedef struct {
-    _Alignas(64) real values[PATCH + 2];
+    _Alignas(64) real values[PATCH];
 } Stage;
 
-VECTOR_OF(int8_t, window, 16);
-
-#if defined(NEON)
-enum { SHUFFLES_BYTES = 1 };
-PRIMITIVE window pick(window v, window from) {
-    return (window)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)from);
-}
-#elif defined(__SSSE3__)
-enum { SHUFFLES_BYTES = 1 };
-PRIMITIVE window pick(window v, window from) {
-    return (window)_mm_shuffle_epi8((__m128i)v, (__m128i)from);
-}
-#else
-enum { SHUFFLES_BYTES = 0 };
-PRIMITIVE window pick(window v, window from) { return v; }
-#endif
-
-/* How to take items of `size` bytes, `step` apart, out of 16 bytes at a time. */
+/* How to take four bytes that lie `step` apart out of a window of 16. */
+enum { WINDOW = 16, WIDEST_STEP = 5 };
 typedef struct {
-    window from;
-    int items; /* 0 if that would not pay */
-    int start; /* of the window, from its first item */
-    int reach; /* the items that must remain, for the window to lie among them */
+    raw places;
+    ptrdiff_t step;
+    ptrdiff_t start; /* of the window, from the first of its bytes */
 } Picker;
 
-static Picker picker_for(ptrdiff_t step, int size) {
-    Picker picker = {{0}};
-    ptrdiff_t gap = step < 0 ? -step : step;
-    if (!SHUFFLES_BYTES || gap < size || gap + size > 16) return picker;
-    picker.items = (16 - size) / gap + 1;
-    picker.start = step < 0 ? size - 16 : 0;
-    picker.reach = picker.items + 1;
-    for (int i = 0; i < picker.items * size; i++)
-        picker.from[i] = i / size * step + i % size - picker.start;
+/* The rest of the window lies among the bytes that follow, or else among those before. */
+static Picker picker_for(ptrdiff_t step, int following) {
+    ptrdiff_t edge = following ? 0 : 3 * step;
+    Picker picker = {.step = step, .start = (step > 0) == following ? edge : edge - (WINDOW - 1)};
+    uints places;
+    for (int i = 0; i < VECTOR_BYTES / 4; i++) places[i] = 0x80808000 | (i % 4 * step - picker.start);
+    picker.places = (raw)places;
     return picker;
 }
 
-/* Packs the first of `count` items, and returns how many. It may write 15 bytes too many. */
-PRIMITIVE ptrdiff_t pick_items(char *to, const char *from, ptrdiff_t step, ptrdiff_t count,
-                               int size, Picker picker) {
-    ptrdiff_t i = 0;
-    if (!picker.items) return 0;
-#pragma GCC unroll 4
-    for (; i + picker.reach <= count; i += picker.items) {
-        window v;
-        memcpy(&v, from + i * step + picker.start, 16);
-        v = pick(v, picker.from);
-        memcpy(to + i * size, &v, 16);
-    }
-    return i;
+PRIMITIVE vec load_spaced_bytes(const char *p, const Picker *picker) {
+#if VECTOR_BYTES == 16
+    return (vec){(uint8_t)p[0], (uint8_t)p[picker->step]};
+#else
+    __m128i low = _mm_loadu_si128((const void *)(p + picker->start));
+#endif
+#if VECTOR_BYTES == 32
+    return _mm256_cvtepi32_pd(_mm_shuffle_epi8(low, low_16(picker->places)));
+#elif VECTOR_BYTES == 64
+    __m128i high = _mm_loadu_si128((const void *)(p + picker->start + 4 * picker->step));
+    __m256i both = _mm256_set_m128i(high, low);
+    return _mm512_cvtepi32_pd(_mm256_shuffle_epi8(both, low_32(picker->places)));
+#endif
 }
 
 PRIMITIVE void copy_each(char *to, ptrdiff_t to_step, const char *from, ptrdiff_t step,

@@ -1,0 +1,3 @@
+from typing import Any
+
+def deviations(count: object, var: object, ddof: float) -> Any: ...
