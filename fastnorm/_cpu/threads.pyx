@@ -25,7 +25,7 @@ cdef extern from "float_mode.h" nogil:
 
 cdef extern from * nogil:
     """
-    typedef struct { int64_t debt, dated, own_share; } Account;
+    typedef struct { int64_t debt, dated, own_share; int rests; } Account;
     static __thread Account account;
     """
     # How a calling thread's regions have fared lately, in nanoseconds.
@@ -33,6 +33,7 @@ cdef extern from * nogil:
         int64_t debt  # what they have taken beyond one thread's time
         int64_t dated  # when the debt was that
         int64_t own_share  # the time of its work in the last one
+        bint rests
     Account account
 
 cdef extern from "<pthread.h>":
@@ -48,6 +49,9 @@ cdef enum:
     # some milliseconds. An idle machine has such a wait now and then, so a few are forgiven. Beyond
     # those, the threads rest until their waits are a small share of the time that has passed.
     PATIENCE = 20_000_000
+    # A rest goes on until this much is free again, since its threads sleep and take 0.2 ms to wake
+    # (Skylake). With none, that wait alone would start the next rest.
+    ROOM_TO_WAKE = 2_000_000
     REST_PER_WAIT = 64  # A process on each core then keeps about 0.9 of its serial rate.
     LONGEST_REST = 500_000_000  # how late a process may notice that the cores are free
     GAIN_DISCOUNT = 4  # on busy cores, what threads gain between waits is another program's loss
@@ -118,7 +122,8 @@ cdef inline int64_t now() noexcept nogil:
 cdef inline bint rests_at(int64_t time) noexcept nogil:
     account.debt = max(account.debt - (time - account.dated) // REST_PER_WAIT, 0)
     account.dated = time
-    return account.debt > PATIENCE and may_rest
+    account.rests = account.debt > PATIENCE - account.rests * ROOM_TO_WAKE
+    return account.rests and may_rest
 
 
 cdef void parallel_for(Body body, void* context, Py_ssize_t count, int threads) noexcept nogil:
@@ -132,7 +137,7 @@ cdef void parallel_for(Body body, void* context, Py_ssize_t count, int threads) 
     run_on_team(run_shares, &region, team_size())
     cdef int64_t lost = now() - account.dated - account.own_share * threads
     account.debt += lost if lost > 0 else lost // GAIN_DISCOUNT
-    account.debt = min(account.debt, PATIENCE + LONGEST_REST // REST_PER_WAIT)
+    account.debt = min(account.debt, PATIENCE - ROOM_TO_WAKE + LONGEST_REST // REST_PER_WAIT)
 
 
 cdef void run_shares(void* argument) noexcept nogil:

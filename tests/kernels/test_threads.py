@@ -116,14 +116,16 @@ def test_work_for_a_few_does_not_wake_a_large_team():
 def test_threads_rest_while_they_have_no_cores_of_their_own():
     """Two threads that spin on one core wait for each other as they would among busy programs."""
     code = """
+        import time
         import fastnorm
         from fastnorm._cpu import threads
 
         expected = normalize()
-        core = min(os.sched_getaffinity(0))
+        core, began = min(os.sched_getaffinity(0)), 0
         for task in os.listdir("/proc/self/task"):
             os.sched_setaffinity(int(task), [core])
         while not threads.is_resting():
+            began = time.monotonic()
             normalize()
         fastnorm.set_num_threads(3)
         before = len(os.listdir("/proc/self/task"))
@@ -131,6 +133,7 @@ def test_threads_rest_while_they_have_no_cores_of_their_own():
         assert len(os.listdir("/proc/self/task")) == before or not threads.is_resting()
         while len(os.listdir("/proc/self/task")) == before:  # The rest ends.
             normalize()
+        assert time.monotonic() - began > 0.12  # long enough to earn the room to wake
     """
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("libgomp hardly spins on a single core")
