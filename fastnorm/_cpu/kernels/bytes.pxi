@@ -30,7 +30,8 @@ cdef enum:
     STRIP = MOST_BLOCKS * BLOCK
     AHEAD = 2048  # bytes. Prefetching saves 4% on a large image (Zen 5).
     LEAST_BYTES = 1 << 14  # in an image, to repay the adding up of its lanes
-    BYTES_PER_VALUE = 4  # that take as long as one value of a norm
+    # As slow as one value of a norm. 150 KB take 16 us on one thread, and 17.5 on two (Skylake).
+    BYTES_PER_VALUE = 8
 
 
 cdef struct Sums:
