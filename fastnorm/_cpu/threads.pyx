@@ -122,7 +122,7 @@ cdef inline int64_t now() noexcept nogil:
 cdef inline bint rests_at(int64_t time) noexcept nogil:
     account.debt = max(account.debt - (time - account.dated) // REST_PER_WAIT, 0)
     account.dated = time
-    account.rests = account.debt > PATIENCE - account.rests * ROOM_TO_WAKE
+    account.rests = account.debt > PATIENCE - (ROOM_TO_WAKE if account.rests else 0)
     return account.rests and may_rest
 
 

@@ -3,8 +3,8 @@
 from libc.float cimport DBL_MIN
 from libc.stdint cimport uintptr_t
 
-from fastnorm._arrays.views cimport HOST, MAX_AXES, Operands, View, allocate, view
-from fastnorm._call cimport INT64, DType
+from fastnorm._arrays.views cimport HOST, MAX_AXES, Operands, View, as_tuple, view
+from fastnorm._call cimport INT64
 from fastnorm._core.request cimport find_memory_order
 
 from importlib import import_module
@@ -17,14 +17,13 @@ from fastnorm._arrays.libraries import NUMPY
 from fastnorm._arrays.views import share_elements
 from fastnorm._data import cpu
 
-cdef object FLOAT64 = numpy.dtype(numpy.float64)
+cdef object NUMPY_FLOAT64 = numpy.dtype(numpy.float64)
 
 
 def rescale(x, mean, std, options, out=None):
-    """`mean` and `std` have x's rank."""
     cdef View source = view(x, "x"), target = None, y
-    inverse, order, chosen = options
-    cdef DType dtype = source.element.float_type if chosen is None else chosen
+    inverse, order, dtype = options
+    dtype = source.float_type if dtype is None else dtype
     if out is not None:
         target = Operands(source, "x").take_target(out, "out", source.rank, source.sizes, dtype)
     cdef View centre = beside(source, float64_copy(mean, "mean"), "mean")
@@ -53,21 +52,23 @@ cpdef View scales_of(std, bint inverse):
     """What to multiply by, where `std` lies. A std of 0 counts as 1."""
     cdef View scales = float64_copy(std, "std")
     cdef double* values = <double*>scales.pointer
+    cdef double least = 0 if inverse else DBL_MIN  # A subnormal's reciprocal may overflow.
     cdef bint is_wrong = False
     cdef size_t i
     if scales.device == HOST:
         for i in range((scales.stop - scales.start) // sizeof(double)):
-            is_wrong |= values[i] != 0 and values[i] < DBL_MIN
             values[i] += values[i] == 0
+            is_wrong |= values[i] < least
             if not inverse:
                 values[i] = 1 / values[i]
     else:
         with scales.library.activate(scales.device):
             divisor = scales.obj + (scales.obj == 0)
-            is_wrong = (divisor < DBL_MIN).any().item()
+            is_wrong = (divisor < least).any().item()
             scales = view(divisor if inverse else 1 / divisor, "std")
-    if is_wrong:  # The reciprocal of a subnormal would overflow.
-        raise ValueError(f"std must not be negative, nor between 0 and {DBL_MIN:.1e}")
+    if is_wrong:
+        tiny = "" if inverse else f", nor between 0 and {DBL_MIN:.1e}"
+        raise ValueError(f"std must not be negative{tiny}")
     return scales
 
 
@@ -75,12 +76,19 @@ cdef View float64_copy(statistic, str name):
     """In C order, and overlapped by no result. On the CPU it is NumPy's."""
     cdef View array = view(statistic, name)
     if array.library is NUMPY:
-        return view(array.obj.astype(FLOAT64, "C"), name)
+        return view(array.obj.astype(NUMPY_FLOAT64, "C"), name)
     copy = Arithmetic(array, name).filled(array.shape, array.obj, _codes.DType.FLOAT64)
     return view(numpy.asarray(copy) if array.device == HOST else copy, name)
 
 
 cdef View beside(View x, View array, str name):
+    """A chunk of a Dask array may show its shape only now."""
+    cdef bint fits = array.rank == x.rank
+    cdef int axis
+    for axis in range(x.rank if fits else 0):
+        fits &= array.sizes[axis] == 1 or array.sizes[axis] == x.sizes[axis]
+    if not fits:
+        raise ValueError(f"{name} has shape {array.shape}, but the data {x.shape}")
     if array.device == x.device:
         return array
     if array.device != HOST:
@@ -111,19 +119,18 @@ cdef bint clobbers(View y, View x) except -1:
     return not in_place and share_elements(x, y)
 
 
-cdef View new_result(View x, View like, DType dtype, str order):
+cdef View new_result(View x, View like, dtype, str order):
     """Of x's shape, and `like`'s library."""
     cdef int axes[MAX_AXES]
     cdef Py_ssize_t strides[MAX_AXES]
     cdef Py_ssize_t step = 1
-    cdef uintptr_t address
     cdef int i, axis
     find_memory_order(x.rank, x.sizes, &x.steps[0] if order == "K" else NULL, axes)
     for i in range(x.rank):
         axis = axes[i if order == "F" else x.rank - 1 - i]
         strides[axis] = step
         step *= max(x.sizes[axis], 1)
-    return view(allocate(like, x.rank, x.sizes, strides, dtype, &address), "y")
+    return view(like.library.empty(x.shape, as_tuple(x.rank, strides), dtype, x.device), "y")
 
 
 cdef inline Py_ssize_t step_of(View array, int axis) noexcept:

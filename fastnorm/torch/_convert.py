@@ -94,14 +94,24 @@ def revert(model: Model) -> Model:
     torch.nn.Module
         `model` itself.
 
+    Warns
+    -----
+    UserWarning
+        Naming each synchronized batch norm whose own class does not synchronize.
+
     Examples
     --------
     >>> layer = fastnorm.torch.convert(torch.nn.LayerNorm(8))
     >>> type(fastnorm.torch.revert(layer)) is torch.nn.LayerNorm
     True
     """
-    for _, layer in _classes.named_layers(model):
-        _classes.restore(layer)
+    apart = []
+    for name, layer in _classes.named_layers(model):
+        has_group = isinstance(layer, _internals.AnyBatchNorm) and "process_group" in vars(layer)
+        if _classes.restore(layer) and has_group and not isinstance(layer, nn.SyncBatchNorm):
+            apart.append(f"{name or 'the model'} ({type(layer).__name__})")
+    if apart:
+        warnings.warn(f"these batch norms no longer synchronize: {', '.join(apart)}", stacklevel=2)
     return model
 
 

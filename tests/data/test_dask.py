@@ -50,6 +50,26 @@ def test_chunks_of_unknown_size():
         zscore(lazy, mask=rows > 2)
 
 
+def test_chunks_of_unknown_size_that_prove_not_to_fit():
+    x = da.arange(10.0, chunks=5)
+    short = x[x > 2]
+    for name, lazy in [
+        ("mean", standardize(x, short, 1)),
+        ("std", unstandardize(x, 0, short)),
+        ("mask", zscore(x, mask=short > 0)),
+    ]:
+        with pytest.raises(ValueError, match=rf"{name} has shape \(2,\)"):
+            lazy.compute()
+
+
+def test_a_chunk_that_lacks_an_axis():
+    x = da.zeros((1, 3, 20000), dtype=np.uint8).map_blocks(lambda block: block[0], dtype=np.uint8)
+    with pytest.raises(ValueError, match="axis is 2"):
+        moments(x, axis=(1, 2))
+    with pytest.raises(ValueError, match="mean has shape"):
+        standardize(x, 0, 1).compute()
+
+
 GRAPHS = {
     "random": lambda x: da.random.default_rng(0).normal(size=x.shape, chunks=x.chunks),
     "rechunked": lambda x: x.rechunk((7, 2)),

@@ -129,6 +129,7 @@ def test_special_values(device):
     with pytest.raises(ValueError, match=r"std.*between 0 and 2.2e-308"):
         standardize(x, 0, device.put(np.full(5, 1e-310)))
     assert device.get(standardize(device.put(np.array([2.0**-1021])), 0, 2.0**-1022)) == 2
+    assert device.get(unstandardize(device.put(np.ones(1)), 0, 1e-310)) == 1e-310
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1, 1)])
@@ -182,6 +183,8 @@ def test_tensors():
     version = y._version
     assert unstandardize(y, torch.tensor(1, dtype=torch.bfloat16), 2, out=y) is y
     assert y._version > version
+    grey = torch.rand(2, 8, 8, 1).permute(0, 3, 1, 2)
+    assert standardize(grey, 0, 1, order="C").stride() == (64, 64, 8, 1)
     negated = torch._neg_view(torch.ones(2, dtype=torch.float64))
     assert standardize(negated, negated, 1).tolist() == [0, 0]
     assert standardize(negated, 0, 1).tolist() == [-1, -1]

@@ -170,6 +170,8 @@ def test_convert_sync_batchnorm_changes_only_the_batch_norms():
     assert all(layer.process_group is group for layer in model[:3])
     assert (model[1].activation, model[2].label) == ("relu", "kept")
     assert type(model[3]) is nn.GroupNorm
+    with pytest.warns(UserWarning, match=r"no longer synchronize: 2 \(Named\)$"):
+        assert type(revert(model)[0]) is nn.SyncBatchNorm
 
 
 def test_convert_sync_batchnorm_names_the_layers_that_it_cannot_change():

@@ -147,7 +147,7 @@ def measure_bytes(View x, tuple axes):
     cdef Py_ssize_t[MAX_AXES] shape, strides
     cdef Py_ssize_t step = 1, statistics = 1, channels = 1
     cdef uintptr_t counts, mean, var
-    if last - first >= len(axes):
+    if last - first >= len(axes) or last >= x.rank:
         return None
     for axis in reversed(range(x.rank)):
         if x.sizes[axis] != 1 and x.steps[axis] != step:

@@ -5,7 +5,7 @@
 #
 # The arrays are crossed a *patch* at a time: a stretch of the `line`, which is y's innermost long
 # loop, by all of the short `inner` loop within it, such as a pixel's channels. A patch that is not
-# dense in an array passes through a buffer that stays in the L1 cache. Only an image's channel is
+# dense in an array passes through a buffer that stays in the L1 cache. Only a channel of bytes is
 # picked straight from between the others, which takes a third off the kernel's time (Skylake).
 
 from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t, uintptr_t
@@ -49,6 +49,7 @@ cdef enum:
 cdef enum:
     MOST_LOOPS = 64
     SHORT = 32  # As the line, a loop of 12 takes twice as long, and one of 48 0.85 (Zen 5).
+    LEAST_PICKED = 4 * WINDOW  # so that each half of a patch holds a window, overlap aside
     CACHE_LINE = 64
     WHOLE_LINES = 16  # a multiple of this many float32 values fills its cache lines
     # Lines of x that must stay cached. At a stride of 4 KiB, 1,024 take 1.6 times as long (Zen 5).
@@ -65,7 +66,7 @@ cdef struct Rescaling:
     int item[4]  # sizes in bytes
     int x_type, y_type
     bint inverse, streams
-    bint picks  # the line is bytes a few apart, with one mean and scale
+    bint picks  # the line is bytes, dense or a few apart, with one mean and scale
     Picker pickers[2]  # for the first half of a patch, and the second
     Loop inner, line
     Py_ssize_t stretch
@@ -172,7 +173,7 @@ cdef inline void rescale_vector(
 cdef inline void rescale_picked(
     Patch p, Picker picker, int y_type, Py_ssize_t at, Py_ssize_t stop, bint streams
 ) noexcept nogil:
-    """Pairs of vectors."""
+    """In whole pairs of vectors, with the mean and scale in registers."""
     cdef vec x, mean = splat(p.mean[0]), scale = splat(p.scale[0])
     cdef int turn
     while at < stop:
@@ -183,9 +184,12 @@ cdef inline void rescale_picked(
 
 
 cdef inline void rescale_spaced(Patch p, int y_type) noexcept nogil:
-    """Each half's windows reach into the other half, so that none leaves the patch."""
+    """Each half's windows reach into the other half, so that none leaves the patch.
+
+    The halves may overlap, which is harmless: x is bytes, so it cannot be y.
+    """
     cdef Py_ssize_t half = p.count // (4 * LANES) * 2 * LANES
-    cdef Py_ssize_t rest = (p.count - half + 2 * LANES - 1) & -(2 * LANES)  # may redo some
+    cdef Py_ssize_t rest = (p.count - half + 2 * LANES - 1) & -(2 * LANES)
     if p.streams and half + rest == p.count:
         rescale_picked(p, p.pickers[0], y_type, 0, half, True)
         rescale_picked(p, p.pickers[1], y_type, half, p.count, True)
@@ -304,7 +308,7 @@ cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thre
             at[X], NULL, at[Y], means.values, scales.values, length * r.inner.size, means.moves,
             scales.moves, r.inverse, False,
         )
-        if r.picks and length >= 4 * WINDOW:
+        if r.picks and length >= LEAST_PICKED:
             p.pickers = &r.pickers[0]
         elif not dense_x:
             gather(r, X, <char*>x_buffer.values, at[X], length)

@@ -32,24 +32,23 @@ typedef struct {
 static Picker picker_for(ptrdiff_t step, int following) {
     ptrdiff_t edge = following ? 0 : 3 * step;
     Picker picker = {.step = step, .start = (step > 0) == following ? edge : edge - (WINDOW - 1)};
-    uints places;
-    for (int i = 0; i < VECTOR_BYTES / 4; i++) places[i] = 0x80808000 | (i % 4 * step - picker.start);
+    uints places; /* of 32-bit lanes, in which 0x80 clears a byte */
+    for (int i = 0; i < VECTOR_BYTES / 4; i++)
+        places[i] = 0x80808000 | (i % 4 * step - picker.start);
     picker.places = (raw)places;
     return picker;
 }
 
 PRIMITIVE vec load_spaced_bytes(const char *p, const Picker *picker) {
-#if VECTOR_BYTES == 16
-    return (vec){(uint8_t)p[0], (uint8_t)p[picker->step]};
+#if VECTOR_BYTES == 64
+    const char *first = p + picker->start, *second = first + 4 * picker->step;
+    __m256i two = _mm256_set_m128i(_mm_loadu_si128((void *)second), _mm_loadu_si128((void *)first));
+    return _mm512_cvtepi32_pd(_mm256_shuffle_epi8(two, low_32(picker->places)));
+#elif VECTOR_BYTES == 32
+    __m128i one = _mm_loadu_si128((void *)(p + picker->start));
+    return _mm256_cvtepi32_pd(_mm_shuffle_epi8(one, low_16(picker->places)));
 #else
-    __m128i low = _mm_loadu_si128((const void *)(p + picker->start));
-#endif
-#if VECTOR_BYTES == 32
-    return _mm256_cvtepi32_pd(_mm_shuffle_epi8(low, low_16(picker->places)));
-#elif VECTOR_BYTES == 64
-    __m128i high = _mm_loadu_si128((const void *)(p + picker->start + 4 * picker->step));
-    __m256i both = _mm256_set_m128i(high, low);
-    return _mm512_cvtepi32_pd(_mm256_shuffle_epi8(both, low_32(picker->places)));
+    return (vec){(uint8_t)p[0], (uint8_t)p[picker->step]};
 #endif
 }
 
