@@ -28,6 +28,8 @@ def flag(value: object, name: str) -> bool:
 
 
 def integer(value: Any, name: str) -> int:
+    if type(value) is int:
+        return value
     if not isinstance(value, BOOLEAN):
         try:
             return operator.index(value)
@@ -73,7 +75,7 @@ def choice(value: Any, name: str, choices: Mapping[Any, T]) -> T:
 
 
 def axis(value: object, name: str, rank: int) -> int:
-    index = value if type(value) is int else integer(value, name)
+    index = integer(value, name)
     if not -rank <= index < rank:
         raise ValueError(f"{name} is {index}, which is out of range for an array of rank {rank}")
     return index % rank

@@ -12,8 +12,6 @@ from fastnorm._arrays import view
 from fastnorm._data import plain
 from fastnorm._data.labels import Labels, is_from
 
-TABLES = "Series", "DataFrame"
-
 
 def opened(x: Any) -> tuple[Labels, Any]:
     """x's labels, whose `values` have a shape, and the holder of those values."""
@@ -29,7 +27,7 @@ def opened(x: Any) -> tuple[Labels, Any]:
 
 
 def without_index(obj: Any, name: str) -> Any:
-    if obj is None or type(obj) is numpy.ndarray or not is_from(obj, "pandas", *TABLES):
+    if not is_from(obj, "pandas", "Series", "DataFrame"):
         return obj
     return import_module("fastnorm._data.pandas").by_position(obj, name)
 
@@ -48,7 +46,7 @@ def operand(value: Any, name: str, missing: float) -> Any:
 
 
 def _labels_of(x: Any) -> Labels:
-    if is_from(x, "pandas", *TABLES):
+    if is_from(x, "pandas", "Series", "DataFrame"):
         from fastnorm._data.pandas import Table
 
         return Table(x)
@@ -58,6 +56,6 @@ def _labels_of(x: Any) -> Labels:
         return Named(x)
     if is_from(x, "xarray", "Dataset", "DataTree"):
         raise TypeError(f"x is a {type(x).__name__}: pass one of its variables, or use its map()")
-    if is_from(x, "dask.dataframe", *TABLES):
+    if is_from(x, "dask.dataframe", "Series", "DataFrame"):
         raise TypeError("x is a Dask table, which would be loaded whole: pass x.to_dask_array()")
     return Labels(x)

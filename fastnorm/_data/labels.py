@@ -9,7 +9,10 @@ from typing import Any
 def is_from(obj: object, module: str, *classes: str) -> bool:
     """A library that was never imported cannot have made it."""
     library = sys.modules.get(module)
-    return library is not None and any(isinstance(obj, getattr(library, c, ())) for c in classes)
+    for name in classes if library else ():  # noqa: SIM110 (a generator is slower)
+        if isinstance(obj, getattr(library, name, ())):
+            return True
+    return False
 
 
 class Labels:

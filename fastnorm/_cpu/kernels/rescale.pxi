@@ -6,7 +6,7 @@
 # The arrays are crossed a *patch* at a time: a stretch of the `line`, which is y's innermost long
 # loop, by all of the short `inner` loop within it, such as a pixel's channels. A patch that is not
 # dense in an array passes through a buffer that stays in the L1 cache. Only a channel of bytes is
-# picked straight from between the others, which takes a third off the kernel's time (Skylake).
+# picked straight from between the others, which about halves the kernel's time (Skylake).
 
 from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
