@@ -8,12 +8,17 @@ cdef int read_cupy_array(View array, str name) except -1:
     cdef int i
     if array.library is not CUPY:
         cupy = array.library.xp
-        CUPY, cupy_array, current_device = array.library, cupy.ndarray, cupy.cuda.runtime.getDevice
+        current_device, cupy_array = cupy.cuda.runtime.getDevice, cupy.ndarray
+        CUPY = array.library  # Last, since another thread takes it to mean that all are set.
     cdef tuple shape = array.obj.shape, strides = array.obj.strides
     dtype, memory = array.obj.dtype, array.obj.data
     array.element, array.rank = element_of(dtype, name), len(shape)  # CuPy's limit is MAX_AXES.
-    array.pointer, array.device = memory.ptr, memory.device_id
-    array.native = array.element.readable and dtype.isnative
+    if not dtype.isnative:  # CuPy's own kernels ignore the order, so the bytes may be in either.
+        raise TypeError(
+            f"{name} is a byte-swapped CuPy array ({dtype.str}), which CuPy cannot compute with: "
+            "convert it to native byte order on the host, before it goes to the GPU"
+        )
+    array.pointer, array.device, array.native = memory.ptr, memory.device_id, array.element.readable
     for i in range(array.rank):
         array.sizes[i], array.steps[i] = shape[i], strides[i]
     find_extent(array)

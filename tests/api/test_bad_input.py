@@ -344,7 +344,7 @@ def test_a_producer_that_fails_is_named():
 
 
 def test_nothing_moves_between_devices(device):
-    if device.kind == "cpu":
+    if device.kind in ("cpu", "torch-cpu"):
         pytest.skip("needs a second device")
     for call, (stray, rest) in product(CALLS, permutations([np.copy, device.put])):
         for name in set(arrays(call)) - {leader(call)}:

@@ -140,7 +140,8 @@ def test_the_smallest_arrays(device, shape):
 
 def test_out_may_overlap_any_input(device):
     x = noise((40, 40), np.float64)
-    for target in (lambda a: a, lambda a: a[::-1], lambda a: a.transpose()):
+    flips = [] if "torch" in device.name else [lambda a: a[::-1]]  # A tensor has no such view.
+    for target in (lambda a: a, lambda a: a.T, *flips):
         array = device.put(x)
         y = standardize(array, array[:1], 2, out=target(array))
         assert_array_equal(device.get(y), (x - x[:1]) / 2)

@@ -34,6 +34,11 @@ def emulated_kernels():
     return emulator.Module(compiler.kernel_source(), names)
 
 
+def in_native_order(array):
+    """Neither CuPy nor torch can compute with swapped bytes."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 class Gpu(Device):
     def __init__(self, kind, name, tuning):
         self.kind, self.name, self.tuning = kind, f"{name}-{tuning}", TUNINGS[tuning]
@@ -80,7 +85,7 @@ class Emulated(Gpu):
         )
 
     def put(self, array):
-        return driver.on_device(exact_copy(array)[0])
+        return driver.on_device(exact_copy(in_native_order(array))[0])
 
     def get(self, array):
         assert isinstance(array, self.xp.ndarray), f"{type(array)} is not a CuPy array"
@@ -106,6 +111,7 @@ class RealCuPy(Real):
         return import_cupy()
 
     def put(self, array):
+        array = in_native_order(array)
         start = self.upload(exact_copy(array)[1]) + extent(array)[1]
         return self.xp.ndarray(array.shape, array.dtype, start, array.strides)
 
@@ -123,9 +129,13 @@ class RealCuPy(Real):
 
 
 class RealTorch(Real):
+    """On the CPU it keeps this half of the harness in working order."""
+
     def __init__(self, place="cuda"):
         super().__init__("torch")
         self.place, self.slow = place, True
+        if place == "cpu":
+            self.kind = self.name = "torch-cpu"
 
     @property
     def xp(self):
@@ -133,6 +143,7 @@ class RealTorch(Real):
 
     def put(self, array):
         """A tensor has no negative strides, so a reversed array becomes a plain one."""
+        array = in_native_order(array)
         if min(array.strides, default=0) < 0:
             array = array.copy(order="K")
         dtype = getattr(self.xp, array.dtype.name)
@@ -159,7 +170,7 @@ def gpu_count():
 
 def gpu_devices(wanted):
     """A process has one driver: the real one if there is a GPU, unless the emulator is `wanted`."""
-    real = [*map(RealCuPy, TUNINGS), RealTorch()]
+    real = [*map(RealCuPy, TUNINGS), RealTorch(), RealTorch("cpu")]
     if not find_spec("cupy") or (gpu_count() and not any("emulator" in name for name in wanted)):
         return real
     driver.install()

@@ -16,7 +16,7 @@ from fastnorm import _codes
 from fastnorm._arrays.ndarrays import CuPy
 from fastnorm._gpu import backend, compiler
 from fastnorm._gpu.compiler import load
-from tests.gpu.devices import Emulated, RealTorch, gpu_count
+from tests.gpu.devices import Emulated, RealTorch, gpu_count, in_native_order
 from tests.gpu.emulator import driver
 from tests.support.inputs import F16, FLOATS
 from tests.support.problems import each, make
@@ -159,6 +159,29 @@ def test_arrays_on_different_devices_are_refused(name, emulated):
     assert emulated.launched == []
 
 
+SWAPPED_ARGUMENTS = {
+    "x": lambda plain, swapped: fastnorm.layer_norm(swapped),
+    "weight": lambda plain, swapped: fastnorm.rms_norm(plain, swapped[0]),
+    "out": lambda plain, swapped: fastnorm.layer_norm(plain, out=swapped),
+    "running_var": lambda plain, swapped: fastnorm.batch_norm(
+        plain, running_mean=plain[0], running_var=swapped[0]
+    ),
+    "moments": lambda plain, swapped: fastnorm.moments(swapped, axis=0),
+    "zscore": lambda plain, swapped: fastnorm.zscore(swapped),
+    "standardize": lambda plain, swapped: fastnorm.standardize(swapped, 0, 1),
+    "mean": lambda plain, swapped: fastnorm.standardize(plain, swapped, 1),
+    "std": lambda plain, swapped: fastnorm.unstandardize(plain, 0, swapped),
+}
+
+
+@each("argument", SWAPPED_ARGUMENTS)
+def test_a_byte_swapped_cupy_array_is_refused(argument, emulated):
+    plain, swapped = (driver.on_device(np.ones((2, 3), f"{order}f4")) for order in "=>")
+    with pytest.raises(TypeError, match=r"byte-swapped CuPy array \(>f4\)"):
+        SWAPPED_ARGUMENTS[argument](plain, swapped)
+    assert emulated.launched == []
+
+
 @pytest.mark.usefixtures("uncached", "emulated")
 def test_a_kernel_that_fails_to_compile_leaves_everything_as_it_was():
     def all_but_the_last(name, constants):
@@ -226,10 +249,11 @@ def test_a_kernel_that_spills_gets_more_registers(spills, resident, cupy, monkey
     assert f"resident = {resident};" in load("normalize<float>", {"threads": 128})
 
 
-@each("dtype", [*FLOATS, np.dtype(bool), np.dtype(np.uint16)])
+@each("dtype", [*FLOATS, np.dtype(bool), np.dtype(np.uint16), np.dtype(">f4")])
 def test_the_torch_device_moves_arrays_faithfully(dtype):
     pytest.importorskip("torch")
     device = RealTorch("cuda" if gpu_count() else "cpu")
     array = np.arange(24).reshape(2, 3, 4).astype(dtype)
     for form in (array.transpose(1, 2, 0), array[:, ::-1, ::2], array[:0], array[0, 0, 1, ...]):
-        np.testing.assert_array_equal(device.get(device.put(form)), form, strict=True)
+        moved = device.get(device.put(form))
+        np.testing.assert_array_equal(moved, in_native_order(form), strict=True)

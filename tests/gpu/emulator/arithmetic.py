@@ -11,6 +11,7 @@ def install(cupy):
             raise TypeError("a host array cannot be an operand on a device")
         if not isinstance(value, cupy.ndarray):
             return value
+        assert value.dtype.isnative, "CuPy's kernels would misread swapped bytes"
         if value.size and value.data.device_id != thread.device:
             raise ValueError(f"the array is on device {value.device.id}, which is not current")
         return on_host(value)
