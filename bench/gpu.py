@@ -15,9 +15,9 @@ from bench.case import Case
 from bench.inputs import Inputs
 from bench.libraries import Form, peer_forms, torch_eager
 from bench.options import Options
-from bench.race import PEER_TOLERANCE, Check, checked, copy_call, to_row, wrong_answers
+from bench.race import PEER_TOLERANCE, Check, WrongResult, checked, copy_call, to_row, wrong_answers
 from bench.reference import Reference
-from bench.report import Report, Row, worst
+from bench.report import Report, Row, Target, worst
 from bench.rows import both_layouts, tables
 from bench.timing import Call, measure
 from fastnorm._gpu.compiler import kernel_source
@@ -68,30 +68,43 @@ def run(options: Options) -> Report:
     if not torch.cuda.is_available():
         raise SystemExit("The gpu suite needs an NVIDIA GPU, and a build of torch for CUDA.")
     cases = [case for case in ON_CHIP + READ_TWICE + FUSED + SMALL if options.selects(case.name)]
-    deadline, rows = time.monotonic() + SECONDS, {}
+    return race_all(cases, options, "cuda")
+
+
+def race_all(cases: Iterable[Case], options: Options, place: str) -> Report:
+    """A row that fails is named in the report, and the others are kept."""
+    deadline, rows, wrong, left_out = time.monotonic() + SECONDS, {}, [], []
     for case in cases:
-        in_time = time.monotonic() < deadline
-        print(
-            f"gpu {case.name}{'' if in_time else ': left out, for lack of time'}", file=sys.stderr
-        )
-        if in_time:
-            rows[case] = race(case, options, "cuda")
-    return report(rows)
+        print(f"gpu {case.name}", file=sys.stderr)
+        if time.monotonic() > deadline:
+            left_out.append(f"{case.name}, for lack of time")
+            continue
+        try:
+            rows[case] = race(case, options, place)
+        except WrongResult as error:
+            print(error, file=sys.stderr)
+            wrong.append(f"**Wrong:** {error}.")
+        except torch.OutOfMemoryError:
+            left_out.append(f"{case.name}, for lack of memory")
+    return report(rows, wrong, left_out)
 
 
-def report(rows: Mapping[Case, Row]) -> Report:
+def report(rows: Mapping[Case, Row], wrong: list[str], left_out: list[str]) -> Report:
     def of(cases: Iterable[Case]) -> list[Row]:
         return [rows[case] for case in cases if case in rows]
 
     large = of(ON_CHIP + READ_TWICE + FUSED)
     targets = [
+        Target("rows that fastnorm got wrong", len(wrong), at_most=0),
         worst("share of copy bandwidth, on chip", of(ON_CHIP), "share", at_least=0.9),
         worst("share of copy bandwidth, read twice", of(READ_TWICE), "share", at_least=0.6),
         worst("lead over eager, every large row", large, "eager_lead", at_least=1),
         worst("lead on channels-last and huge groups", of(FAR_AHEAD), "eager_lead", at_least=3),
     ]
     source = f"Kernel source: SHA-256 {hashlib.sha256(kernel_source().encode()).hexdigest()[:16]}."
-    return Report("gpu", tables(of(rows)), targets, [METHOD, source, *wrong_answers(of(rows))])
+    notes = [METHOD, source, *wrong, *wrong_answers(of(rows))]
+    notes += [f"Left out: {'; '.join(left_out)}."] if left_out else []
+    return Report("gpu", tables(of(rows)), targets, notes)
 
 
 def race(case: Case, options: Options, place: str) -> Row:

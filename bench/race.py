@@ -23,6 +23,10 @@ OUR_TOLERANCE = 2e-5
 Check = Callable[[torch.Tensor], float]
 
 
+class WrongResult(AssertionError):
+    """One of fastnorm's own."""
+
+
 def race(
     case: Case,
     options: Options,
@@ -99,7 +103,7 @@ def checked(form: Form, check: Check, inputs: Inputs) -> Call:
     """Return one of fastnorm's calls, or raise if its result is wrong."""
     error = check(form.result())
     if not error <= OUR_TOLERANCE + torch.finfo(inputs.y_dtype).eps:
-        raise AssertionError(f"fastnorm ({form.name}) errs by {error:.2g} on {inputs.case.name}")
+        raise WrongResult(f"fastnorm ({form.name}) errs by {error:.2g} on {inputs.case.name}")
     return form.call
 
 

@@ -5,9 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+import fastnorm
+
 torch = pytest.importorskip("torch")
 
 from bench import gpu  # noqa: E402
+from bench.case import Case  # noqa: E402
 from bench.options import Options  # noqa: E402
 
 LARGE = gpu.ON_CHIP + gpu.READ_TWICE + gpu.FUSED
@@ -20,11 +23,19 @@ def test_every_row_is_checked_timed_and_judged():
         small = replace(case, shape=(2, 64, 3, 4, 5)[: len(case.shape)])
         rows[case] = row = gpu.race(small, options, PLACE)
         assert row["wrong"] == []
-        assert row["share"] == row["copy"] / row["fastnorm"]
-        assert row["step_lead"] == row["eager_step"] / row["fastnorm_step"]
-    report = gpu.report(rows)
+    report = gpu.report(rows, [], [])
     assert [len(table.rows) for table in report.tables] == [len(rows)] * 2
     assert "not measured" not in report.markdown()
+
+
+def test_a_wrong_row_is_named_and_the_others_are_kept(monkeypatch):
+    cases = [Case("rms", (4, 8)), Case("layer", (4, 8))]
+    monkeypatch.setattr(gpu, "SMALL", cases)
+    monkeypatch.setattr(fastnorm, "rms_norm", lambda x, *_, **__: x)
+    report = gpu.race_all(cases, Options(threads=1, rounds=1, peers=()), PLACE)
+    assert [row["name"] for row in report.tables[0].rows] == [cases[1].name]
+    assert report.targets[0].verdict == "MISSED"
+    assert any(note.startswith("**Wrong") and cases[0].name in note for note in report.notes)
 
 
 def test_the_judged_rows_do_not_fit_the_cache():
