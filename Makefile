@@ -1,11 +1,12 @@
 # Each target installs what it needs in .venv. ARGS goes to pytest or to the benchmark.
 PYTHON ?= python3
 BIN := .venv/bin
+CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 WORKERS ?= -n auto --maxprocesses 4
 
-.PHONY: demo test test-all test-cluster docs test-models test-torch test-dist lint sanitize bench dist develop test-gpu bench-gpu
+.PHONY: demo test test-all test-tensors test-cluster docs test-models test-torch test-dist lint sanitize bench dist develop test-gpu bench-gpu
 
 demo: develop .venv/has-demo
 	$(BIN)/python examples/demo.py
@@ -15,6 +16,10 @@ test: develop .venv/has-test
 
 test-all: develop .venv/has-test
 	$(PYTEST) $(WORKERS) --grid $(ARGS)
+
+# The torch half of `make test-gpu`, on CPU tensors.
+test-tensors: develop .venv/has-test
+	$(PYTEST) $(WORKERS) -m kernel --device torch-cpu $(ARGS)
 
 docs: develop .venv/has-docs
 	$(BIN)/sphinx-build -q -W -E docs build/docs
@@ -56,6 +61,8 @@ bench: develop .venv/has-bench .venv/has-openvino
 	$(BIN)/python -m bench $(ARGS)
 
 # These two install nothing: they use PYTHON as it is, with CuPy and torch already in it.
+test-gpu bench-gpu: export PATH := $(CALLERS_PATH)
+
 test-gpu:
 	$(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) tests/gpu/on_device.py $(ARGS)

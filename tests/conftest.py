@@ -101,8 +101,11 @@ def pytest_collection_modifyitems(config, items):
         return device is None or (suits(device, test) and is_in_turn(device, test, count))
 
     config.hook.pytest_deselected(items=[test for test in items if not wanted(test)])
+    items[:] = filter(wanted, items)
+    # Neighbouring shards would otherwise compile the same kernel at once, one for each library.
+    items.sort(key=lambda test: getattr(device_of(test), "name", "") == "torch-default")
     first, step = map(int, config.getoption("--shard").split("/"))
-    items[:] = list(filter(wanted, items))[first::step]
+    items[:] = items[first::step]
 
 
 def pytest_collection_finish():

@@ -117,8 +117,9 @@ def test_a_graph_of_torch(regime, torch):
 
 
 @each_regime
-def test_each_regime_on_the_device(regime):
-    problem_of(regime, F32).check(RealCuPy(), out="fresh")
+def test_each_regime_on_the_device(regime, cupy):
+    with cupy.cuda.using_allocator(None):  # The pool's spare room would hide an overrun.
+        problem_of(regime, F32).check(RealCuPy(), out="fresh")
 
 
 def test_another_producer_of_dlpack_gives_cupy(cupy):
