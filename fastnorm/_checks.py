@@ -6,7 +6,7 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy
@@ -79,6 +79,41 @@ def axis(value: object, name: str, rank: int) -> int:
     if not -rank <= index < rank:
         raise ValueError(f"{name} is {index}, which is out of range for an array of rank {rank}")
     return index % rank
+
+
+def axes(value: Any, name: str, rank: int) -> tuple[int, ...]:
+    """One axis, a sequence of them, or None for all. They come back sorted and not negative."""
+    if value is None:
+        return tuple(range(rank))
+    given = value if is_sequence(value) else [value]
+    distinct = {axis(each, name, rank) for each in given}
+    if len(distinct) < len(given):
+        raise ValueError(f"{name} is {value!r}, but must not name an axis twice")
+    return tuple(sorted(distinct))
+
+
+def broadcasts(shape: Sequence[Any], full: Sequence[Any]) -> bool:
+    """Whether it has the same rank, and each size is 1 or the same. Dask's unknown size is NaN."""
+    return len(shape) == len(full) and not any(
+        size != 1 and (size < wanted or size > wanted)
+        for size, wanted in zip(shape, full, strict=True)
+    )
+
+
+def mask(dtype: object, shape: Sequence[Any], x_shape: Sequence[Any]) -> None:
+    """`dtype` is any library's type, or its name."""
+    spelling = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+    if not spelling.lower().startswith(("bool", "int", "uint")):
+        raise TypeError(f"mask is {spelling}, but must be bool or integer, true where x is valid")
+    if len(shape) != len(x_shape):
+        raise ValueError(
+            f"mask has shape {tuple(shape)}, but must have the rank of x, {tuple(x_shape)}: "
+            "add axes of size 1, as in mask[:, None, :]"
+        )
+    if not broadcasts(shape, x_shape):
+        raise ValueError(
+            f"mask has shape {tuple(shape)}, but each size must be 1 or that of x, {tuple(x_shape)}"
+        )
 
 
 def needs(value: Any) -> tuple[Any, ...]:
