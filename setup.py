@@ -39,7 +39,8 @@ KERNEL_FLAGS = [
     "-fno-wrapv",  # Python asks for the opposite, which hampers the analysis of loops.
     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
 ]
-KERNEL_MODULES = {"single": [], "double": ["-DFASTNORM_DOUBLE"], "data": ["-DFASTNORM_DOUBLE"]}
+DOUBLE = ["-DFASTNORM_DOUBLE"]
+KERNEL_MODULES = {"single": [], "double": DOUBLE, "rescale": DOUBLE, "requantize": []}
 INSTRUCTION_SETS = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):
     AVX2 = ["-mavx2", "-mfma", "-mf16c"]

@@ -108,7 +108,7 @@ def mask(dtype: object, shape: Sequence[Any], x_shape: Sequence[Any]) -> None:
     if len(shape) != len(x_shape):
         raise ValueError(
             f"mask has shape {tuple(shape)}, but must have the rank of x, {tuple(x_shape)}: "
-            "add axes of size 1, as in mask[:, None, :]"
+            "add axes of size 1 by indexing it with None"
         )
     if not broadcasts(shape, x_shape):
         raise ValueError(

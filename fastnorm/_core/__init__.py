@@ -1,18 +1,24 @@
-"""The front end: `define` a norm over some arrays, and run one pass of it.
+"""The front end: `define` a norm over some arrays and run one pass of it, or `rescale` an array.
 
 It loads on first use. A wheel's OpenMP runtime shares PyTorch's threads only if PyTorch was
 imported before that.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fastnorm._core.norm import Norm as Norm
     from fastnorm._core.norm import define as define
+    from fastnorm._core.norm import rescale as rescale
+    from fastnorm._core.norm import scales_of as scales_of
 else:
 
-    def define(*arguments, **options):
-        global define
-        from fastnorm._core.norm import define
+    def _on_first_use(name):
+        def load(*arguments, **options):
+            function = globals()[name] = getattr(import_module("fastnorm._core.norm"), name)
+            return function(*arguments, **options)
 
-        return define(*arguments, **options)
+        return load
+
+    define, rescale, scales_of = map(_on_first_use, ["define", "rescale", "scales_of"])

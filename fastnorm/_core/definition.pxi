@@ -1,4 +1,5 @@
 # What all passes of a norm share: its axes, parameters and mask, and the words for their faults.
+# A fault of the axes or the mask is raised by _checks.py, which also serves what has no view yet.
 # From the includer: options.pxi and binding.pxi.
 
 cimport cython
@@ -42,8 +43,6 @@ cdef class Definition(Binding):
         cdef int status = self.request.status
         if status == steps.BAD_SHAPE:
             return f"x has shape {value.shape}, which is more than any memory holds"
-        if status == steps.BAD_AXIS:
-            return self.axis_fault(*value)
         if status == steps.BAD_NUM_GROUPS:
             channels = self.x.sizes[self.request.channel_axis]
             return f"num_groups is {value}, but must be a positive divisor of {channels} channels"
@@ -53,19 +52,14 @@ cdef class Definition(Binding):
             return f"negative_slope is {value!r}, but must be finite"
         if status == steps.BAD_MOMENTUM:
             return f"momentum is {value!r}, but must be from 0 to 1"
-        if status == steps.BAD_RUNNING_STATISTICS:
-            return "only one of running_mean and running_var is given: give both or neither"
-        return f"mask has shape {value.shape}, but each size must be 1 or that of x, {self.x.shape}"
+        return "only one of running_mean and running_var is given: give both or neither"
 
-    def axis_fault(self, name, axis, axes=None):
+    def refuse_channel_axis(self, axis):
         if self.has_samples and self.x.rank < 2:
             needs = "needs a batch and a channel axis"
-            return f"x has shape {self.x.shape}, but {self.operator} {needs}"
-        if not -self.x.rank <= axis < self.x.rank:
-            return f"{name} is {axis}, which is out of range for an array of rank {self.x.rank}"
-        if self.has_samples:
-            return f"{name} is {axis}, but axis 0 is {self.operator}'s batch"
-        return f"{name} is {axes!r}, but must not name an axis twice"
+            raise ValueError(f"x has shape {self.x.shape}, but {self.operator} {needs}")
+        _checks.axis(axis, "channel_axis", self.x.rank)
+        raise ValueError(f"channel_axis is {axis}, but axis 0 is {self.operator}'s batch")
 
     cdef over_axes(self, axes):
         """None means all."""
@@ -79,7 +73,7 @@ cdef class Definition(Binding):
     cdef over_axis(self, axis, axes):
         steps.over_axis(&self.request, integer(axis, "axis"))
         if self.request.status != steps.SUCCESS:
-            self.check(("axis", axis, axes))
+            _checks.axes(axes, "axis", self.x.rank)
 
     cdef over_channels(self, channel_axis, num_groups):
         cdef Py_ssize_t axis = integer(channel_axis, "channel_axis")
@@ -91,7 +85,7 @@ cdef class Definition(Binding):
         else:
             steps.over_batch(&self.request, axis)
         if self.request.status == steps.BAD_AXIS:
-            self.check(("channel_axis", channel_axis))
+            self.refuse_channel_axis(channel_axis)
         self.check(num_groups)
 
     cdef View take_parameter(self, obj, str name, Role role):
@@ -109,17 +103,13 @@ cdef class Definition(Binding):
     cdef take_mask(self, obj):
         cdef View mask = self.take(obj, "mask", 0, NULL)
         cdef int axis
-        if mask.element.readable and mask.element.dtype <= FLOAT64:
-            raise TypeError(
-                f"mask is {mask.spelling}, but must be bool or integer, true where x is valid"
-            )
-        if mask.rank != self.x.rank:
-            raise ValueError(
-                f"mask has shape {mask.shape}, but must have the rank of x, {self.x.shape}: "
-                "add axes of size 1, as in mask[:, None, :]"
-            )
-        steps.take_mask(&self.request, mask.sizes)
-        self.check(mask)
+        cdef bint fits = mask.rank == self.x.rank and not (
+            mask.element.readable and mask.element.dtype <= FLOAT64
+        )
+        if fits:
+            steps.take_mask(&self.request, mask.sizes)
+        if not fits or self.request.status != steps.SUCCESS:
+            _checks.mask(mask.spelling, mask.shape, self.x.shape)
         for axis in range(mask.rank):
             if mask.sizes[axis] > 1 and mask.steps[axis] == 0:
                 return self.take_mask(staging.without_broadcast(mask))

@@ -13,6 +13,10 @@ cdef int dispatch(const Call* call, View x, OnCpu on_cpu, OnGpu on_gpu) except -
         return on_gpu(call, x)
     with nogil:
         done = on_cpu(call)
+    return require_memory(done)
+
+
+cdef inline int require_memory(bint done) except -1:
     if not done:
         raise MemoryError("fastnorm could not allocate its working memory")
     return 0

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fastnorm._arrays import View
 from fastnorm._codes import DType
 from fastnorm._results import Grads, GradSums, Moments, Stats
 
@@ -36,7 +37,7 @@ class Norm:
         sums: GradSums | None = None,
     ) -> Grads: ...
     def grad_sums(self, dy: object, stats: Stats) -> GradSums: ...
-    def requantize(self) -> Any: ...
+    def requantize(self, mean: object, var: object, ends: object, out_range: float) -> Any: ...
 
 def define(
     operator: str,
@@ -54,3 +55,14 @@ def define(
     normalize_variance: bool = True,
     eps_mode: str = "inside_sqrt",
 ) -> Norm: ...
+def rescale(
+    x: object,
+    mean: object,
+    std: object,
+    *,
+    inverse: bool = False,
+    order: str = "K",
+    dtype: DType | None = None,
+    out: object = None,
+) -> Any: ...
+def scales_of(std: object, inverse: bool) -> View: ...

@@ -11,6 +11,7 @@ from fastnorm._call cimport (
 from fastnorm._core cimport request as steps
 from fastnorm._core.request cimport BIAS, FULL, MASK, STATISTIC, WEIGHT, Request, Role, wider
 from fastnorm._cpu cimport driver
+from fastnorm._elementwise cimport Calibration
 from fastnorm._gpu cimport backend as gpu
 
 from fastnorm._arrays import Arithmetic
@@ -20,6 +21,7 @@ include "options.pxi"
 include "binding.pxi"
 include "dispatch.pxi"
 include "definition.pxi"
+include "rescaling.pxi"
 
 
 @cython.final
@@ -122,15 +124,35 @@ cdef class Norm(Definition):
         self.run(driver.backward, gpu.backward)
         return result
 
-    def requantize(self):
-        """int8 or uint8 to int8, with a float32 weight and bias. _call.pxd gives the formula."""
+    def requantize(self, mean, var, ends, float out_range):
+        """int8 or uint8 to int8. Each of x's two `ends` is a float, or one aligned float32."""
         cdef Call* call = &self.request.call
+        cdef Calibration calibration
+        cdef View array
+        cdef bint done = True
         self.plan()
         call.x = self.read(self.x, FULL, UINT8 if self.x.element.dtype == UINT8 else INT8)
-        call.weight = self.read(self.weight, WEIGHT, FLOAT32)
-        call.bias = self.read(self.bias, BIAS, FLOAT32)
+        calibration.gamma = self.read_singles(self.weight, "gamma")
+        calibration.beta = self.read_singles(self.bias, "beta")
+        calibration.mean = self.read_singles(mean, "moving_mean")
+        calibration.var = self.read_singles(var, "moving_var")
+        calibration.in_range, calibration.out_range, calibration.eps = 0, out_range, call.eps
+        calibration.channels = self.weight.sizes[0]
+        for i, end in enumerate(ends):
+            calibration.ends[i] = NULL
+            if type(end) is float:
+                calibration.in_range = max(calibration.in_range, abs(<float>end))
+            else:
+                array = view(end, "an end")
+                calibration.ends[i] = <float*>array.pointer
         y = self.create(FULL, INT8, &call.y)
-        self.run(driver.requantize, gpu.requantize)
+        if self.x.device != HOST:
+            gpu.requantize(call, &calibration, self.x)
+        else:
+            with nogil:
+                done = driver.requantize(call, &calibration)
+        require_memory(done)
+        self.deliver()
         return y
 
     cdef plan(self):
@@ -193,6 +215,9 @@ cdef class Norm(Definition):
 
     cdef double* read_doubles(self, obj, str name) except NULL:
         return <double*>self.read(self.input(obj, name, STATISTIC), STATISTIC, FLOAT64).data
+
+    cdef float* read_singles(self, obj, str name) except NULL:
+        return <float*>self.read(self.input(obj, name, STATISTIC), STATISTIC, FLOAT32).data
 
     cdef int64_t* read_counts(self, obj, str name) except NULL:
         counts = Arithmetic(self.x, "x").counts(obj, name, self.shape(STATISTIC))

@@ -7,9 +7,13 @@ from fastnorm._cpu import isa
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
 from fastnorm._cpu.job cimport Kernels
+from fastnorm._cpu.requantizing cimport RequantizingKernels
+from fastnorm._cpu.threads cimport Body
 
 cdef const Kernels* single_kernels
 cdef const Kernels* double_kernels
+cdef const RequantizingKernels* requantizing_kernels
+cdef Body rescale_kernel
 cdef str isa_in_use
 
 include "tiling.pxi"
@@ -19,18 +23,22 @@ include "extremes.pxi"
 include "planning.pxi"
 include "forward.pxi"
 include "backward.pxi"
+include "rescaling.pxi"
+include "requantizing.pxi"
 
 
-cdef const Kernels* load_kernels(str name) except NULL:
+cdef void* load_kernels(str name) except NULL:
     module = import_module(f"fastnorm._cpu.kernels.{name}")
-    return <const Kernels*>PyCapsule_GetPointer(module.table, NULL)
+    return PyCapsule_GetPointer(module.table, NULL)
 
 
 def use_isa(str name):
     """Switch to an instruction set that was built and that this CPU has."""
-    global single_kernels, double_kernels, isa_in_use
-    single_kernels = load_kernels(f"{name}_single")
-    double_kernels = load_kernels(f"{name}_double")
+    global single_kernels, double_kernels, requantizing_kernels, rescale_kernel, isa_in_use
+    single_kernels = <const Kernels*>load_kernels(f"{name}_single")
+    double_kernels = <const Kernels*>load_kernels(f"{name}_double")
+    requantizing_kernels = <const RequantizingKernels*>load_kernels(f"{name}_requantize")
+    rescale_kernel = <Body>load_kernels(f"{name}_rescale")
     isa_in_use = name
 
 

@@ -5,7 +5,7 @@
 from libc.string cimport memcpy, memset
 
 from fastnorm._call cimport Buffer, Call
-from fastnorm._cpu.job cimport ADD, APPLY, QUANTIZED, Piece, Sink, Tile, from_index
+from fastnorm._cpu.job cimport ADD, APPLY, Piece, Sink, Tile, from_index
 
 
 cdef void measure_chunk(const Work* work, const Piece* piece, Worker* worker) noexcept nogil:
@@ -121,14 +121,6 @@ cdef void forward_tile(Progress* progress) noexcept nogil:
         for_chunks(apply_chunks, progress)
 
 
-cdef void requantize_tile(Progress* progress) noexcept nogil:
-    cdef Tile* tile = &progress.workers.tile
-    memset(tile.mean, 0, progress.whole.groups * sizeof(double))
-    memset(tile.rstd, 0, progress.whole.groups * sizeof(double))
-    progress.has_extremes = False
-    for_chunks(apply_chunks, progress)
-
-
 cdef bint run_forward(Work* work, TileStep step) noexcept nogil:
     if not equip(work):
         return False
@@ -143,11 +135,3 @@ cdef bint forward(const Call* call) noexcept nogil:
     work.two_passes = call.given_var.data == NULL
     work.job.tiny_var_matters = call.eps < 2.0**-36 or call.var or call.running_var.data
     return run_forward(&work, forward_tile)
-
-
-cdef bint requantize(const Call* call) noexcept nogil:
-    cdef Work work
-    plan_work(&work, call, call.y, 1)
-    work.two_passes = work.job.stream = False
-    work.job.format = QUANTIZED
-    return run_forward(&work, requantize_tile)

@@ -15,9 +15,9 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.sizeof import sizeof
 from dask.task_spec import DataNode
 
+from fastnorm import _core
 from fastnorm._data import masked, plain
 from fastnorm._data.options import Axes, Rescaling, Scoring
-from fastnorm._data.rescale import scales_of
 from fastnorm._results import Moments, merged
 
 FAN_IN = 4  # A merge holds this many parts, and a part can be larger than its chunk.
@@ -53,7 +53,7 @@ def rescale(x: Any, mean: Any, std: Any, options: Rescaling, out: Any = None) ->
     _refuse(out)
     meta = _on_chunk("rescale", _sample(x), *numpy.ones((2, *[1] * x.ndim)), options=options)
     if not isinstance(std, da.Array):
-        scales_of(std, options.inverse)  # It refuses a negative one now.
+        _core.scales_of(std, options.inverse)  # It refuses a negative one now.
     statistics = _chunked_like(x, mean, "mean"), _chunked_like(x, std, "std")
     return _map("rescale", meta, x, *statistics, options=options)
 

@@ -6,18 +6,12 @@ from typing import Any
 
 from fastnorm import _core
 from fastnorm._arrays import view
-from fastnorm._data.cpu import image_moments
-from fastnorm._data.options import Axes, Scoring
-from fastnorm._data.rescale import rescale
+from fastnorm._data.options import Axes, Rescaling, Scoring
 from fastnorm._results import Moments
-
-__all__ = ["moments", "rescale", "zscore"]
 
 
 def moments(x: Any, mask: Any, axes: Axes, nan_policy: str) -> Moments:
     array = view(x, "x")
-    if mask is None and (exact := image_moments(array, axes)):
-        return exact
 
     def measure(skips_nan: bool) -> Moments:
         return _core.define("mvn", array, axis=axes, mask=mask).moments(skips_nan=skips_nan)
@@ -40,3 +34,8 @@ def zscore(x: Any, mask: Any, given: Moments | None, options: Scoring, out: Any 
     return _core.define("mvn", x, axis=axes, mask=mask, eps=0.0).forward(
         moments=given, ddof=ddof, skips_nan=nan_policy == "omit", dtype=dtype, out=out
     )
+
+
+def rescale(x: Any, mean: Any, std: Any, options: Rescaling, out: Any = None) -> Any:
+    inverse, order, dtype = options
+    return _core.rescale(x, mean, std, inverse=inverse, order=order, dtype=dtype, out=out)

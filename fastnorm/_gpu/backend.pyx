@@ -4,6 +4,7 @@ Nothing here waits for the device or copies from it, so a call can be captured i
 """
 
 from fastnorm._arrays.views cimport View, allocate
+from fastnorm._call cimport FLOAT32
 
 from fastnorm._arrays.ndarrays import import_cupy
 from fastnorm._gpu import compiler
@@ -28,10 +29,25 @@ cdef int backward(const Call* call, View x) except -1:
     return run(&plan, call[0], x)
 
 
-cdef int requantize(const Call* call, View x) except -1:
+cdef int requantize(const Call* call, const Calibration* calibration, View x) except -1:
+    """One launch works out the scales and shifts, which are the next one's weight and bias."""
+    cdef Index size = 2 * calibration.channels, step = 1
+    cdef uintptr_t address
+    cdef Call scaled = call[0]
+    cdef Launch launch
     cdef Plan plan
-    plan_requantize(&plan, call)
-    return run(&plan, call[0], x)
+    if x.start == x.stop:
+        return 0
+    factors = allocate(x, 1, &size, &step, FLOAT32, &address)
+    cdef Calibrating calibrating = Calibrating(calibration[0], <float*>address)
+    describe_flat(&launch, CALIBRATE, calibration.channels, 1)
+    queue(&launch, 1, &calibrating, x)
+    scaled.weight = Buffer(calibrating.factors, FLOAT32)
+    scaled.bias = Buffer(calibrating.factors + calibration.channels, FLOAT32)
+    plan_requantize(&plan, &scaled)
+    run(&plan, scaled, x)
+    del factors
+    return 0
 
 
 cdef int run(Plan* plan, Call call, View x) except -1:
@@ -96,32 +112,42 @@ cdef function_for(Variant variant, int device):
     return function
 
 
-# That of kernels/rescale.cuh.
+# These two are those of kernels/rescale.cuh.
+cdef struct Calibrating:
+    Calibration given
+    float* factors
+
+
 cdef struct Rescaling:
-    uintptr_t arrays[4]
+    char* arrays[4]
     Index count, inverse
     DeviceDimension loop[40]  # Each has two or more turns, so no device holds an array with more.
 
 
-def rescale(loops, operands, bint inverse):
-    """`operands` are x, y, mean and scale, and each loop is a size and their strides in bytes."""
-    cdef View x = operands[0], y = operands[1]
+cdef void describe_flat(Launch* launch, Kernel kernel, Index count, Index packs) noexcept:
+    """A launch in which each thread takes `packs` of `count` single values."""
+    cdef Walk walk = empty_walk()
+    walk.threads = walk.members = 256
+    walk.packs, walk.tailored = packs, True
+    describe_walk(launch, &walk)
+    launch.blocks = ceil_div(count, walk.threads * packs)
+    launch.variant = Variant(kernel, kernel == RESCALE, 0, NO_OPTIONS, launch.variant.layout)
+
+
+cdef int rescale(const StridedCall* strided, View x) except -1:
     cdef Rescaling call
     cdef Launch launch
-    cdef Walk walk = empty_walk()
-    call.arrays = [operand.pointer for operand in operands]
-    call.count, call.inverse = 1, inverse
-    for d, (size, strides) in enumerate(loops):
-        call.loop[d].size, call.loop[d].stride = divisor(size), strides
-        call.count *= size
-    walk.threads = walk.members = 256
-    walk.packs, walk.tailored = 4, True
-    describe_walk(&launch, &walk)
-    launch.blocks = ceil_div(call.count, walk.threads * walk.packs)
-    launch.variant = Variant(RESCALE, True, x.device, NO_OPTIONS, launch.variant.layout)
-    launch.variant.options.x, launch.variant.options.y = x.element.dtype, y.element.dtype
-    launch.variant.layout.cell_rank = len(loops)
-    queue(&launch, 1, &call, x)
+    cdef int d
+    memcpy(call.arrays, strided.data, sizeof(call.arrays))
+    call.count, call.inverse = 1, strided.inverse
+    for d in range(strided.rank):
+        call.loop[d].size = divisor(strided.loops[d].size)
+        memcpy(call.loop[d].stride, strided.loops[d].step, sizeof(call.loop[d].stride))
+        call.count *= strided.loops[d].size
+    describe_flat(&launch, RESCALE, call.count, 4)
+    launch.variant.options.x, launch.variant.options.y = strided.x_type, strided.y_type
+    launch.variant.layout.cell_rank = strided.rank
+    return queue(&launch, 1, &call, x)
 
 
 def tune(**thresholds):

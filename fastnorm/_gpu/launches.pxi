@@ -10,11 +10,11 @@ cdef enum:
     ABSENT = -1
 
 cdef enum Kernel:
-    FORWARD_HELD, CHUNK_MOMENTS, MERGE_MOMENTS, NORMALIZE, REQUANTIZE, RESCALE,
+    FORWARD_HELD, CHUNK_MOMENTS, MERGE_MOMENTS, NORMALIZE, CALIBRATE, REQUANTIZE, RESCALE,
     BACKWARD_HELD, CHUNK_SUMS, MERGE_SUMS, MERGE_PARAMETERS, INPUT_GRADIENT
 
 cdef list KERNEL_NAMES = """
-    forward_held chunk_moments merge_moments normalize requantize rescale
+    forward_held chunk_moments merge_moments normalize calibrate requantize rescale
     backward_held chunk_sums merge_sums merge_parameters input_gradient
 """.split()
 

@@ -16,7 +16,6 @@ from fastnorm._codes import DType
 from fastnorm._results import Stats
 from fastnorm.compat._docstrings import documented
 from fastnorm.compat._grad_req import Buffers, Gradients, GradReq
-from fastnorm.compat._memo import remembered
 from fastnorm.compat._operator import Operator
 
 __all__ = [
@@ -28,7 +27,6 @@ __all__ = [
 ]
 
 _FLOAT32_MAX = float(numpy.finfo(numpy.float32).max)
-_INT8_RANGE = 127.5
 
 
 @documented
@@ -244,10 +242,10 @@ def quantized_batch_norm(
     high = _float32(max_calib_range, "max_calib_range")
     if low == high == 0:
         raise ValueError("min_calib_range and max_calib_range are both 0, but one must not be")
-    vectors = op.arrays(op.channels, gamma=gamma, beta=beta) + op.moving(moving_mean, moving_var)
-    inputs = *[vector.obj for vector in vectors], min_data, max_data, max(abs(low), abs(high))
-    scale, shift = remembered(op.requantization, inputs, op.library, op.eps)
-    return op.define(scale, shift).requantize(), op.single(low), op.single(high)
+    norm = op.define(*op.arrays(op.channels, gamma=gamma, beta=beta))
+    ends = op.limit(min_data, "min_data"), op.limit(max_data, "max_data")
+    output = norm.requantize(moving_mean, moving_var, ends, max(abs(low), abs(high)))
+    return output, op.single(low), op.single(high)
 
 
 class _GroupNorm(Operator):
@@ -297,29 +295,9 @@ class _BatchNorm(Operator):
     def limit(self, value: object, name: str) -> Any:
         """One end of the input's range. An array stays on its device, so that nothing waits."""
         if isinstance(value, int | float | numpy.generic):
-            return self.single(_float32(value, name))
+            return _float32(value, name)
         shape = () if getattr(value, "shape", None) == () else (1,)
         return self.small(value, name, shape, DType.FLOAT32)
-
-    def requantization(self, *inputs: Any) -> tuple[Any, Any]:
-        """Each channel's scale and shift."""
-        *vectors, low, high, out_limit = inputs
-        gamma, beta, mean, var = (self.small(v, "", self.channels, DType.FLOAT32) for v in vectors)
-        low, high, cast = (
-            self.limit(low, "min_data"),
-            self.limit(high, "max_data"),
-            self.library.cast,
-        )
-        with self.active():
-            in_range = self.library.xp.maximum(abs(low), abs(high))
-            # The divisors are arrays, since torch on a GPU multiplies by a number's reciprocal.
-            out_range = self.single(out_limit)
-            second_eps = self.single(numpy.sqrt(numpy.float32(1) + numpy.float32(self.eps)))
-
-            # Each step is rounded where MXNet rounds it, for that decides how a near tie falls.
-            rstd = cast(self.library.rstd(cast(var, DType.FLOAT64), self.eps), DType.FLOAT32)
-            scale = gamma * rstd * in_range / out_range / second_eps
-            return scale, (beta - mean * gamma * rstd) * _INT8_RANGE / out_range
 
 
 def _flags(**flags: object) -> None:

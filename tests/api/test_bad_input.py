@@ -81,7 +81,7 @@ def test_no_shape_is_broadcast_or_reshaped(call):
 @pytest.mark.parametrize("call", [call for call in CALLS if "mask" in CALLS[call]])
 def test_masks(call):
     for mask, error, reason in [
-        (np.ones((3, 5), bool), ValueError, re.escape("mask[:, None, :]")),
+        (np.ones((3, 5), bool), ValueError, "add axes of size 1"),
         (True, ValueError, "rank"),
         (np.ones((3, 2, 5), bool), ValueError, "1 or"),
         (np.ones((0, 1, 1), bool), ValueError, "1 or"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastnorm
-from fastnorm.compat import _memo, mxnet
+from fastnorm.compat import mxnet
 from tests.support.bounds import assert_same_bits
 
 each_type = pytest.mark.parametrize("dtype", [np.int8, np.uint8])
@@ -173,13 +173,11 @@ def test_a_repeated_call_is_checked_and_returns_new_arrays():
             mxnet.quantized_batch_norm(**given | changes)
 
 
-def test_nothing_is_kept_once_the_layer_is_gone():
-    given = arguments()
-    mxnet.quantized_batch_norm(**given)
-    key = id(given["gamma"])
-    assert key in _memo.kept
-    del given
-    assert key not in _memo.kept
+@pytest.mark.parametrize("name", ["min_data", "max_data"])
+def test_a_range_that_is_nan_gives_the_lowest_level(device, name):
+    given = arguments(**{name: np.float32([np.nan])})
+    placed = {key: device.put(v) if np.ndim(v) else v for key, v in given.items()}
+    assert (device.get(mxnet.quantized_batch_norm(**placed)[0]) == -128).all()
 
 
 def test_a_channel_without_variance_gives_beta():

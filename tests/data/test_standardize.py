@@ -50,6 +50,13 @@ def test_every_pair_of_types(device, source):
     assert default == (source if is_float else np.result_type(source, np.float32))
 
 
+def test_any_byte_but_0_of_a_bool_is_1(device):
+    x = np.tile(np.uint8([255, 0, 2, 1]), 11).view(bool)  # Pillow's True is 255.
+    for part in x, x[::3]:
+        y = device.get(standardize(device.put(part.view(np.uint8)).view(bool), 0.5, 0.5))
+        assert_array_equal(y, np.where(part.view(np.uint8), 1, -1))
+
+
 def test_random_layouts_of_x_out_and_the_statistics(device):
     rng = np.random.default_rng(0)
     for case in range(25 if device.slow else 300):

@@ -132,13 +132,14 @@ def test_tensors():
     [((301, 333, 3), (0, 1)), ((2, 70, 71, 4), (1, 2)), ((3, 49152), 1), ((2, 9000, 2), None)],
     ids=str,
 )
-def test_the_moments_of_uint8_images_are_exact(device, shape, axis):
+def test_the_moments_of_uint8_images(device, shape, axis):
     random = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     for x in (random, random | 254, np.full(shape, 255, np.uint8)):
         m = moments(device.put(x), axis=axis, keepdims=True)
         count, mean, var = exact_moments(x, axis, True)
         assert_array_equal(m.count, count, strict=True)
-        assert_allclose([m.mean, m.var], [mean, var], 1e-15)
+        assert (abs(m.mean - mean) <= 1e-6 * np.sqrt(var)).all()
+        assert_allclose(m.var, var, 2e-6)
 
 
 def test_moments_add_up():

@@ -68,7 +68,7 @@ def check(kernels, architecture, vectors=True):
 
 def test_the_regimes_reach_every_kernel():
     reached = {kernel.kind for regime in REGIMES for kernel in both_ways(regime, F32)}
-    assert reached == set(KERNELS) - {"requantize", "rescale"}
+    assert reached == set(KERNELS) - {"calibrate", "requantize", "rescale"}
 
 
 @each("regime", REGIMES)
@@ -113,7 +113,9 @@ def test_integer_input(dtype, architecture):
 @each("last", [False, True])
 def test_the_int8_kernel_moves_16_bytes_and_rounds_twice(last, dtype, architecture):
     x, scale = blank((32, 64, 56 * 56), dtype, last), blank((64,), F32)
-    (made,) = launches_of(_core.define("batch_norm", x, scale, scale).requantize)
+    norm = _core.define("batch_norm", x, scale, scale)
+    factors, made = launches_of(norm.requantize, scale, scale, (0.0, 1.0), 1.0)
+    check([factors.kernel], architecture, vectors=False)
     check([made.kernel], architecture)
     assert "fma." not in compile_kernel(made.kernel, architecture).ptx
 

@@ -17,7 +17,7 @@ from tests.support.problems import LAYOUTS, build, each, make
 pytestmark = pytest.mark.usefixtures("emulated")
 
 HELD = {"forward_held", "backward_held", "merge_parameters"}
-SPLIT = set(KERNELS) - {"forward_held", "backward_held", "requantize", "rescale"}
+SPLIT = set(KERNELS) - {"forward_held", "backward_held", "calibrate", "requantize", "rescale"}
 SPLIT_ROWS = SPLIT - {"input_gradient"}
 
 # The norm, its (N, C, T), where C lies, its options, and the kernels that it must reach.

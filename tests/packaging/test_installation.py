@@ -45,7 +45,8 @@ def test_a_forced_instruction_set_is_the_only_one_loaded(name):
         print(*sorted(name.rpartition(".")[2] for name in names))
     """
     output = CHECKOUT.run(code, PRINT_ISA, FASTNORM_ISA=f" {name.upper()}")
-    assert output.split() == [f"{name}_double", f"{name}_single", name]
+    modules = "double", "requantize", "rescale", "single"
+    assert output.split() == [*(f"{name}_{module}" for module in modules), name]
 
 
 @pytest.mark.parametrize("arguments", [("-c", ONE_CALL), ("-m", "fastnorm")])

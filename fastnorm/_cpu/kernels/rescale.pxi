@@ -1,26 +1,29 @@
-# y = (x - mean) * scale, or x * scale + mean, between arrays of any strides and types.
-#
-# It needs FASTNORM_DOUBLE, so that a narrower result is rounded once and nothing overflows on the
-# way.
-#
-# The arrays are crossed a *patch* at a time: a stretch of the `line`, which is y's innermost long
-# loop, by all of the short `inner` loop within it, such as a pixel's channels. A patch that is not
-# dense in an array passes through a buffer that stays in the L1 cache. Only a channel of bytes is
-# picked straight from between the others, which about halves the kernel's time (Skylake).
+"""The strided kernel: _elementwise.pxd gives its formula, and patches.pxd its way over the arrays.
 
+This file is a whole module, built once for each instruction set. Its arithmetic is float64, so
+that a narrower result is rounded once and nothing overflows on the way.
+
+A patch that is not dense in an array passes through a buffer that stays in the L1 cache. Only a
+channel of bytes is picked straight from between the others, which about halves the time (Skylake).
+"""
+
+from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdlib cimport labs
 from libc.string cimport memcpy
 
 from fastnorm._call cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT64, UINT8, UINT16,
 )
-from fastnorm._cpu.job cimport STREAMED_BYTES
 from fastnorm._cpu.kernels.simd cimport (
     LANES, finish_streaming, load, load_bfloat16, load_float16, load_float32, load_int16,
     load_uint16, multiply_add, real, splat, store, store_bfloat16, store_float16,
     store_float32, vec,
 )
-from fastnorm._cpu.threads cimport parallel_for, threads_for
+from fastnorm._cpu.patches cimport CACHE_LINE, PATCH_VALUES, Patches, is_dense
+from fastnorm._elementwise cimport (
+    INT32, MEAN, MOST_LOOPS, OPERANDS, SCALE, UINT32, UINT64, Loop, X, Y,
+)
 
 
 cdef extern from "simd_gather.h" nogil:
@@ -39,40 +42,7 @@ cdef extern from "simd_gather.h" nogil:
 
 
 cdef enum:
-    X, Y, MEAN, SCALE, OPERANDS
-
-# The types that only this kernel reads.
-cdef enum:
-    INT32 = BOOL + 1
-    UINT32, UINT64
-
-cdef enum:
-    MOST_LOOPS = 64
-    SHORT = 32  # As the line, a loop of 12 takes twice as long, and one of 48 0.85 (Zen 5).
     LEAST_PICKED = 4 * WINDOW  # so that each half of a patch holds a window, overlap aside
-    CACHE_LINE = 64
-    WHOLE_LINES = 16  # a multiple of this many float32 values fills its cache lines
-    # Lines of x that must stay cached. At a stride of 4 KiB, 1,024 take 1.6 times as long (Zen 5).
-    TRANSPOSED_STRETCH = 64
-
-
-cdef struct Loop:
-    Py_ssize_t size
-    Py_ssize_t step[4]  # in bytes, for each operand
-
-
-cdef struct Rescaling:
-    char* data[4]
-    int item[4]  # sizes in bytes
-    int x_type, y_type
-    bint inverse, streams
-    bint picks  # the line is bytes, dense or a few apart, with one mean and scale
-    Picker pickers[2]  # for the first half of a patch, and the second
-    Loop inner, line
-    Py_ssize_t stretch
-    Loop outer[MOST_LOOPS]  # over the patches, innermost first
-    int rank
-    int along  # the outer loop that moves along the line
 
 
 cdef struct Factors:
@@ -129,7 +99,10 @@ cdef inline void widen_each(whole_t value, real* to, const char* x, int count) n
 cdef void widen(real* to, const char* x, int dtype, int count) noexcept nogil:
     """The rarer types become float64 first, which keeps the loops below few."""
     cdef int at = 0
-    if dtype == INT8:
+    if dtype == BOOL:
+        for at in range(count):
+            to[at] = x[at] != 0  # Pillow's True is 255.
+    elif dtype == INT8:
         widen_each[int8_t](0, to, x, count)
     elif dtype == INT32:
         widen_each[int32_t](0, to, x, count)
@@ -234,16 +207,8 @@ cdef void rescale_patch(Patch p, int x_type, int y_type) noexcept nogil:
         rescale_from(p, FLOAT64, y_type)
 
 
-cdef inline bint is_dense(const Rescaling* r, int operand) noexcept nogil:
-    cdef Py_ssize_t item = r.item[operand]
-    return (
-        (r.inner.size == 1 or r.inner.step[operand] == item)
-        and r.line.step[operand] == item * r.inner.size
-    )
-
-
 cdef void gather(
-    const Rescaling* r, int operand, char* to, const char* source, Py_ssize_t length
+    const Patches* r, int operand, char* to, const char* source, Py_ssize_t length
 ) noexcept nogil:
     cdef Py_ssize_t item = r.item[operand], i
     for i in range(r.inner.size):
@@ -253,7 +218,7 @@ cdef void gather(
         )
 
 
-cdef void scatter(const Rescaling* r, char* y, const char* dense, Py_ssize_t length) noexcept nogil:
+cdef void scatter(const Patches* r, char* y, const char* dense, Py_ssize_t length) noexcept nogil:
     cdef Py_ssize_t item = r.item[Y], i
     for i in range(r.inner.size):
         copy_items(
@@ -263,7 +228,7 @@ cdef void scatter(const Rescaling* r, char* y, const char* dense, Py_ssize_t len
 
 
 cdef inline void find_factors(
-    Factors* factors, const Rescaling* r, int operand, const char* source, Py_ssize_t length
+    Factors* factors, const Patches* r, int operand, const char* source, Py_ssize_t length
 ) noexcept nogil:
     factors.values, factors.moves = factors.buffer.values, 1
     if r.inner.step[operand] == 0 and r.line.step[operand] == 0:
@@ -279,20 +244,31 @@ cdef inline void find_factors(
 cdef inline void move_by(char** at, const Loop* loop, Py_ssize_t turns) noexcept nogil:
     cdef int operand
     for operand in range(OPERANDS):
-        at[operand] += turns * loop.step[operand]
+        at[operand] = <char*>(<uintptr_t>at[operand] + turns * loop.step[operand])  # may be NULL
+
+
+cdef inline bint can_pick(const Patches* r) noexcept nogil:
+    """Whether the line is bytes, dense or a few apart, with one mean and scale."""
+    return (
+        r.x_type == UINT8 and 0 < labs(r.line.step[X]) <= WIDEST_STEP and r.inner.size == 1
+        and r.data[MEAN] != NULL and not (r.line.step[MEAN] or r.line.step[SCALE] or r.inverse)
+    )
 
 
 cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
-    cdef const Rescaling* r = <const Rescaling*>context
+    cdef const Patches* r = <const Patches*>context
     cdef Stage x_buffer, y_buffer
     cdef Factors means, scales
     cdef Py_ssize_t index[MOST_LOOPS]
     cdef char* at[4]
     cdef Py_ssize_t rest = start, length, _
-    cdef bint dense_x = is_dense(r, X), dense_y = is_dense(r, Y)
+    cdef bint dense_x = is_dense(r, X), dense_y = is_dense(r, Y), picks = can_pick(r)
+    cdef Picker pickers[2]  # for the first half of a patch, and the second
     cdef int level
     cdef Patch p
 
+    if picks:
+        pickers = [picker_for(r.line.step[X], True), picker_for(r.line.step[X], False)]
     means.source = scales.source = NULL
     means.length = scales.length = 0
     memcpy(at, r.data, sizeof(at))
@@ -302,14 +278,9 @@ cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thre
 
     for _ in range(start, stop):
         length = min(r.stretch, r.line.size - index[r.along] * r.stretch)
-        find_factors(&means, r, MEAN, at[MEAN], length)
-        find_factors(&scales, r, SCALE, at[SCALE], length)
-        p = Patch(
-            at[X], NULL, at[Y], means.values, scales.values, length * r.inner.size, means.moves,
-            scales.moves, r.inverse, False,
-        )
-        if r.picks and length >= LEAST_PICKED:
-            p.pickers = &r.pickers[0]
+        p = Patch(at[X], NULL, at[Y], NULL, NULL, length * r.inner.size, 0, 0, r.inverse, False)
+        if picks and length >= LEAST_PICKED:
+            p.pickers = &pickers[0]
         elif not dense_x:
             gather(r, X, <char*>x_buffer.values, at[X], length)
             p.x = <char*>x_buffer.values
@@ -317,7 +288,14 @@ cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thre
             p.y = <char*>y_buffer.values
         elif r.streams:  # whole cache lines only
             p.streams = (<uintptr_t>p.y | <uintptr_t>(p.count * r.item[Y])) % CACHE_LINE == 0
-        rescale_patch(p, r.x_type, r.y_type)
+        if r.data[MEAN]:
+            find_factors(&means, r, MEAN, at[MEAN], length)
+            find_factors(&scales, r, SCALE, at[SCALE], length)
+            p.mean, p.mean_moves = means.values, means.moves
+            p.scale, p.scale_moves = scales.values, scales.moves
+            rescale_patch(p, r.x_type, r.y_type)
+        else:
+            memcpy(p.y, p.x, p.count * r.item[Y])
         if not dense_y:
             scatter(r, at[Y], <char*>y_buffer.values, length)
 
@@ -332,67 +310,5 @@ cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thre
         finish_streaming()
 
 
-cdef bint is_narrow_table(const Rescaling* r) noexcept:
-    """Whether a patch could take many whole rows, with nothing to gather for each."""
-    return (
-        r.inner.size * WHOLE_LINES <= PATCH and is_dense(r, X) and is_dense(r, Y)
-        and r.line.step[MEAN] == 0 and r.line.step[SCALE] == 0
-    )
-
-
-cdef void arrange(Rescaling* r, Loop* loops, int count) noexcept:
-    """Choose the line, its stretches, and the order of the patches."""
-    cdef int level, operand, nearest = 0
-    r.inner, r.line = loops[0], loops[count > 1]
-    if count > 1 and (r.inner.size < SHORT or is_narrow_table(r)):
-        loops, count = loops + 1, count - 1
-    else:
-        r.inner, r.line = Loop(1, [0, 0, 0, 0]), loops[0]
-    r.stretch = PATCH // r.inner.size // WHOLE_LINES * WHOLE_LINES
-
-    # If x is densest along another loop, that goes first, to use the whole of each line of x.
-    for level in range(1, count):
-        if 0 < abs(loops[level].step[X]) < abs(loops[nearest].step[X]):
-            nearest = level
-    if nearest and abs(r.line.step[X]) >= CACHE_LINE:
-        r.stretch = min(r.stretch, TRANSPOSED_STRETCH)
-    loops[0].size = (r.line.size + r.stretch - 1) // r.stretch
-    for operand in range(OPERANDS):
-        loops[0].step[operand] *= r.stretch
-
-    r.outer[0], r.rank, r.along = loops[nearest], 1, nearest != 0
-    for level in range(count):
-        if level != nearest:
-            r.outer[r.rank] = loops[level]
-            r.rank += 1
-
-
-def rescale(loops, addresses, int x_type, int x_item, int y_type, int y_item, bint inverse):
-    """`loops` has one or more (size, strides in bytes), innermost in y first, and none is empty.
-
-    Strides and addresses are those of x, y, mean and scale. The last two are aligned float64.
-    """
-    cdef Rescaling r
-    cdef Loop given[MOST_LOOPS]
-    cdef Py_ssize_t values = 1, patches = 1
-    cdef int level, operand
-    for level in range(len(loops)):
-        given[level].size = loops[level][0]
-        given[level].step = loops[level][1]
-        values *= given[level].size
-    for operand in range(OPERANDS):
-        r.data[operand] = <char*><uintptr_t>addresses[operand]
-    r.item = [x_item, y_item, sizeof(real), sizeof(real)]
-    r.x_type, r.y_type, r.inverse = x_type, y_type, inverse
-    # A vector of a half type is a quarter of a cache line, and streaming those took 40% longer.
-    r.streams = y_item > 2 and values * y_item >= STREAMED_BYTES
-    arrange(&r, given, len(loops))
-    r.picks = (
-        x_type == UINT8 and 0 < abs(r.line.step[X]) <= WIDEST_STEP and r.inner.size == 1
-        and not (r.line.step[MEAN] or r.line.step[SCALE] or inverse)
-    )
-    r.pickers = [picker_for(r.line.step[X], True), picker_for(r.line.step[X], False)]
-    for level in range(r.rank):
-        patches *= r.outer[level].size
-    with nogil:
-        parallel_for(run_patches, &r, patches, threads_for(values, patches))
+assert <int>PATCH_VALUES <= <int>PATCH
+table = PyCapsule_New(<void*>run_patches, NULL, NULL)

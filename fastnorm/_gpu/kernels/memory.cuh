@@ -75,6 +75,7 @@ INLINE Real decode(const Words& words, int type, int i) {
     case BFLOAT16: return __uint_as_float(field(words, 2, i) << 16);
     case FLOAT16: return __half2float(__ushort_as_half(field(words, 2, i)));
     case INT16: return static_cast<short>(field(words, 2, i));
+    case BOOL: return field(words, 1, i) != 0;
     case INT8: return static_cast<signed char>(field(words, 1, i));
     default: return field(words, item_size(type), i);
   }

@@ -28,3 +28,28 @@ KERNEL rescale(const Rescaling call) {
     store_pack(values + k, call.y + targets[k], variant::y, 0, 1);
   }
 }
+
+// The Calibration of fastnorm/_elementwise.pxd, which gives the formula, and where its results go.
+struct Calibrating {
+  const float *gamma, *beta, *mean, *var, *ends[2];
+  float in_range, out_range;
+  double eps;
+  Index channels;
+  float* factors;  // the scales, and then the shifts
+};
+
+template <class Real>
+KERNEL calibrate(const Calibrating call) {
+  const Index i = Index(blockIdx.x) * variant::threads + threadIdx.x;
+  if (i >= call.channels) return;
+  float in_range = call.in_range;
+  UNROLLED(k, 2) {
+    const float end = call.ends[k] ? fabsf(*call.ends[k]) : 0;
+    if (end > in_range || end != end) in_range = end;
+  }
+  const double divisor = sqrt(call.var[i] + call.eps);
+  const float rstd = divisor == 0 ? 0 : 1 / divisor, second_eps = sqrtf(1 + float(call.eps));
+  call.factors[i] = call.gamma[i] * rstd * in_range / call.out_range / second_eps;
+  call.factors[call.channels + i] =
+      (call.beta[i] - call.mean[i] * call.gamma[i] * rstd) * 127.5f / call.out_range;
+}

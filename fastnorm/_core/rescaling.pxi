@@ -1,4 +1,5 @@
-"""Applies known statistics to a plain array, reading and writing it where it lies."""
+# Applies known statistics, reading and writing arrays where they lie: a StridedCall needs no plan.
+# It needs nothing from the includer.
 
 from libc.float cimport DBL_MIN
 from libc.stdint cimport uintptr_t
@@ -6,8 +7,9 @@ from libc.stdint cimport uintptr_t
 from fastnorm._arrays.views cimport HOST, MAX_AXES, Operands, View, as_tuple, view
 from fastnorm._call cimport INT64
 from fastnorm._core.request cimport find_memory_order
-
-from importlib import import_module
+from fastnorm._cpu cimport driver
+from fastnorm._elementwise cimport INT32, UINT32, UINT64, Loop, StridedCall, add_loop, start_loops
+from fastnorm._gpu cimport backend as gpu
 
 import numpy
 
@@ -15,14 +17,14 @@ from fastnorm import _codes
 from fastnorm._arrays import Arithmetic
 from fastnorm._arrays.libraries import NUMPY
 from fastnorm._arrays.views import share_elements
-from fastnorm._data import cpu
 
+cdef dict EXTRA_TYPES = {"int32": INT32, "uint32": UINT32, "uint64": UINT64}
 cdef object NUMPY_FLOAT64 = numpy.dtype(numpy.float64)
 
 
-def rescale(x, mean, std, options, out=None):
+def rescale(x, mean, std, *, bint inverse=False, str order="K", dtype=None, out=None):
+    """``(x - mean) / std``, or ``x * std + mean``. The statistics have x's rank."""
     cdef View source = view(x, "x"), target = None, y
-    inverse, order, dtype = options
     dtype = source.float_type if dtype is None else dtype
     if out is not None:
         target = Operands(source, "x").take_target(out, "out", source.rank, source.sizes, dtype)
@@ -37,8 +39,7 @@ def rescale(x, mean, std, options, out=None):
         source = view(copy, "a copy")
 
     if source.start != source.stop:
-        backend = cpu if source.device == HOST else import_module("fastnorm._gpu.backend")
-        backend.rescale(loops_of(source, y, centre, scale), (source, y, centre, scale), inverse)
+        run_strided(source, y, centre, scale, inverse)
     if target is None:
         return y.obj
     if y is not target:
@@ -108,7 +109,7 @@ cdef bint is_aligned(View array) noexcept:
 cdef bint is_readable(View x) except -1:
     if x.device != HOST:
         return x.native and x.element.dtype != INT64 and is_aligned(x)
-    if x.spelling in cpu.EXTRA_TYPES:
+    if not x.element.readable:
         return x.obj.dtype.isnative if x.library is NUMPY else not x.obj.is_neg()
     return x.native
 
@@ -137,28 +138,23 @@ cdef inline Py_ssize_t step_of(View array, int axis) noexcept:
     return array.steps[axis] if array.sizes[axis] > 1 else 0
 
 
-cdef list loops_of(View x, View y, View mean, View scale):
-    """Each is a size, and the four arrays' strides in bytes. The innermost in y comes first."""
+cdef run_strided(View x, View y, View mean, View scale, bint inverse):
+    cdef StridedCall call
+    cdef Loop loop
     cdef int axes[MAX_AXES]
-    cdef Py_ssize_t[4] steps, inner
-    cdef Py_ssize_t size = 1
-    cdef list loops = []
-    cdef bint continues
-    cdef int i, axis, operand
-    inner = [0, 0, 0, 0]
+    cdef int i, axis
+    call.data = [<char*>x.pointer, <char*>y.pointer, <char*>mean.pointer, <char*>scale.pointer]
+    call.x_type = <int>x.element.dtype if x.element.readable else EXTRA_TYPES[x.element.spelling]
+    call.x_item, call.y_item = x.element.size, y.element.size
+    call.y_type, call.inverse = y.element.dtype, inverse
+    start_loops(&call)
     find_memory_order(y.rank, y.sizes, y.steps, axes)
     for i in reversed(range(y.rank)):
         axis = axes[i]
-        if y.sizes[axis] == 1:
-            continue
-        steps = [step_of(x, axis), step_of(y, axis), step_of(mean, axis), step_of(scale, axis)]
-        continues = True
-        for operand in range(4):
-            continues &= steps[operand] == size * inner[operand]
-        if not continues:
-            if size > 1:
-                loops.append((size, inner))
-            size, inner = 1, steps
-        size *= y.sizes[axis]
-    loops.append((size, inner))
-    return loops
+        loop.size = y.sizes[axis]
+        loop.step = [step_of(x, axis), step_of(y, axis), step_of(mean, axis), step_of(scale, axis)]
+        add_loop(&call, loop)
+    if x.device != HOST:
+        return gpu.rescale(&call, x)
+    with nogil:
+        driver.rescale(&call)
