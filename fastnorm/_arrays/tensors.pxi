@@ -93,7 +93,7 @@ cdef bint read_by_dlpack(View array, str name) except -1:
     cdef DLTensor found
     cdef int i
     tensor = array.obj
-    if (is_grad_enabled() and tensor.requires_grad) or is_neg(tensor):
+    if is_neg(tensor):
         return False
     try:
         exchange.view(<PyObject*>tensor, &found)
@@ -117,19 +117,37 @@ cdef bint read_by_dlpack(View array, str name) except -1:
     return True
 
 
+cdef bint has_memory(View array) except -1:
+    """A tensor keeps its shape when its storage is freed or shrunk, as FSDP does."""
+    if array.start == array.stop:
+        return True
+    cdef uintptr_t base = array.pointer - <uintptr_t>storage_offset(array.obj) * array.element.size
+    return base and array.stop <= base + <uintptr_t>untyped_storage(array.obj).nbytes()
+
+
 cdef int read_tensor(View array, str name) except -1:
-    cdef uintptr_t base
     if array.library is not TORCH:
         meet_torch(array.library)
-    if not (is_plain_tensor(array.obj) and read_by_dlpack(array, name)):
+    if not (
+        is_plain_tensor(array.obj) and not (is_grad_enabled() and array.obj.requires_grad)
+        and read_by_dlpack(array, name)
+    ):
         read_description(array, name)
-    if array.start == array.stop:
-        return 0
-    # A tensor keeps its shape when its storage is freed or shrunk, as FSDP does.
-    base = array.pointer - <uintptr_t>storage_offset(array.obj) * array.element.size
-    if not base or array.stop > base + <uintptr_t>untyped_storage(array.obj).nbytes():
+    if not has_memory(array):
         raise ValueError(
             f"{name} has shape {array.shape}, but has no memory behind all of it: its storage has "
             "been freed or shrunk, or it stands for a traced value, which needs fastnorm.torch"
         )
     return 0
+
+
+cdef View view_of_tensor(tensor):
+    if Tensor is None:
+        meet_torch(library_of(tensor))
+    cdef View array = View.__new__(View)
+    array.obj, array.library, array.writable = tensor, TORCH, True
+    try:
+        is_ordinary = is_plain_tensor(tensor) and read_by_dlpack(array, "x") and has_memory(array)
+    except TypeError:  # No kernel reads its type.
+        return None
+    return array if is_ordinary else None

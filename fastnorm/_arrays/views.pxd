@@ -44,6 +44,9 @@ cdef class Operands:
 
 
 cpdef View view(obj, str name)
+# A torch tensor's view, or None unless it is an ordinary one. Gradients and tracers are left to the
+# caller, which is fastnorm.torch.
+cdef View view_of_tensor(tensor)
 # A new array of x's library and device, with dense strides in elements. It sets `address`.
 cdef allocate(
     View x, int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, DType dtype,

@@ -195,7 +195,7 @@ cdef View read(obj, str name, View x=None):
 cpdef View view(obj, str name):
     """Read an argument. `name` is for errors."""
     cdef View array = read(obj, name)
-    if array.library is not NUMPY:
+    if array.library is not NUMPY and array is not obj:
         refuse_tracers(array, name)
     return array
 
@@ -279,7 +279,7 @@ cdef class Operands:
     cdef View take_target(self, obj, str name, int rank, const Py_ssize_t* shape, int dtype):
         """An array to be written, of this type, or of any float type if that is negative."""
         cdef View other
-        if not (type(obj) is cnp.ndarray or is_plain_tensor(obj) or library_of(obj)):
+        if not (type(obj) in (cnp.ndarray, View) or is_plain_tensor(obj) or library_of(obj)):
             raise TypeError(
                 f"{name} is a {type(obj).__name__}, but is written in place, "
                 "so it must be a NumPy, CuPy or torch array"
