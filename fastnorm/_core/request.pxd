@@ -77,6 +77,7 @@ cdef struct Frame:
     # may need an array repeated along parts that it lacks, and then no strides will do.
     bint repeats
     Py_ssize_t steps[MAX_PARTS]  # of the repeated array; 0 along a part that it does not span
+    Py_ssize_t size  # of that array, unless it is empty
 
 
 cdef inline bint require(Request* request, bint condition, int otherwise) noexcept nogil:

@@ -222,6 +222,7 @@ cdef void frame_of(const Request* request, Role role, Frame* frame) noexcept nog
             by_axis[part.axis] = step
         if frame.steps[i]:
             step *= max(part.size, 1)
+    frame.size = step
     for i in range(request.rank):
         if is_listed(request, role, i):
             frame.strides[rank] = by_axis[i]
