@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy
 
 from fastnorm._arrays.base import Library
 from fastnorm._arrays.ndarrays import CuPy, NumPy, import_cupy
+from fastnorm._arrays.nesting import contents
 
 NUMPY = NumPy(numpy)
 LIBRARIES: dict[type, Library] = {numpy.ndarray: NUMPY}
 DLPACK_ON_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
-DEEPEST = 64  # NumPy refuses a sequence that is nested further
 # The methods by which SciPy, NiBabel and pandas objects give their numbers.
 WAYS_OUT = {"toarray": "()", "get_fdata": "()", "select_dtypes": '("number").astype(float)'}
 
@@ -65,19 +65,6 @@ def converted(obj: Any) -> Any:
     if hasattr(obj, "__dlpack__") and not hasattr(obj, "__array__"):
         return numpy.from_dlpack(obj)
     return numpy.asanyarray(obj)
-
-
-def contents(obj: Any, name: str, depth: int = 0) -> Iterator[Any]:
-    """`obj`, and what it holds but for plain values. NumPy would read those with no check."""
-    if depth > DEEPEST:
-        raise ValueError(f"{name} is a {type(obj).__name__} nested more than {DEEPEST} deep")
-    yield obj
-    if isinstance(obj, Sequence) and not isinstance(obj, str | bytes | memoryview | range):
-        if not set(map(type, obj)) <= {float, int, bool, numpy.ndarray}:
-            for item in obj:
-                yield from contents(item, name, depth + 1)
-    elif hasattr(obj, "_meta"):  # Dask's empty example of a chunk
-        yield obj._meta
 
 
 def refuse_mask(obj: object, name: str) -> None:

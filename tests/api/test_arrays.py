@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import pickle
+import sys
 import warnings
 from itertools import permutations
 
@@ -142,6 +143,21 @@ def test_sequences_act_as_the_arrays_that_they_make(call, form):
         given[name] = form(given[name])
         expected = outcome(call, mapped(np.copy, given) | {name: np.array(given[name])})
         assert_same(outcome(call, given), expected, name)
+
+
+@pytest.mark.parametrize("row", [[1.0, 2, True], tuple(np.float32([1, 2])), np.float32(1)], ids=str)
+def test_a_list_costs_no_python_call_for_each_item(row):
+    def calls_for(x):
+        events = []
+        sys.setprofile(lambda *event: events.append(event))
+        try:
+            fastnorm.mvn(x, axis=0)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    calls_for([row])
+    assert calls_for([row] * 1000) == calls_for([row] * 10)
 
 
 @each_call

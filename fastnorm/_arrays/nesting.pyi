@@ -1,0 +1,3 @@
+from typing import Any
+
+def contents(obj: object, name: str) -> list[Any]: ...
