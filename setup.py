@@ -21,7 +21,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("fastnorm/_cpu/kernels")
-THREADS = "fastnorm._cpu.threads"  # the only module that uses OpenMP
+OPENMP_MODULES = ["fastnorm._cpu.runtime", "fastnorm._cpu.threads"]
 
 DIRECTIVES = (
     "language_level=3,cdivision=True,boundscheck=False,wraparound=False,"
@@ -102,8 +102,9 @@ class BuildExtensions(build_ext):
 
     def build_extensions(self) -> None:
         if self.uses_openmp():
-            self.ext_map[THREADS].extra_compile_args.append("-fopenmp")
-            self.ext_map[THREADS].extra_link_args.append("-fopenmp")
+            for name in OPENMP_MODULES:
+                self.ext_map[name].extra_compile_args.append("-fopenmp")
+                self.ext_map[name].extra_link_args.append("-fopenmp")
         self.remove_unwanted_kernels()
         self.fingerprints = {ext.name: self.fingerprint(ext) for ext in self.extensions}
         self.translating = {Path(ext.sources[0]): threading.Lock() for ext in self.extensions}

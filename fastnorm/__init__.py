@@ -6,6 +6,7 @@ from fastnorm._cpu.isa import require_build as _require_build
 _require_build()
 
 from fastnorm._config import get_include, get_num_threads, set_num_threads, show_config
+from fastnorm._cpu import runtime as _runtime  # noqa: F401
 from fastnorm._data.scores import moments, zscore
 from fastnorm._data.standardize import standardize, unstandardize
 from fastnorm._memory import get_output_cache_limit, set_output_cache_limit

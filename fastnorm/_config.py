@@ -1,7 +1,6 @@
 """What this installation is, and how many threads it uses.
 
-Compiled modules are imported on first use: a wheel shares PyTorch's threads only if PyTorch's
-OpenMP runtime is loaded before its own.
+Compiled modules are imported on first use, for the reason that _cpu/runtime.pyx gives.
 """
 
 from __future__ import annotations
@@ -12,8 +11,7 @@ from pathlib import Path
 from fastnorm import _checks
 from fastnorm._version import __version__
 
-# OpenMP ends the process when it cannot start a thread, so a wild count must not reach it.
-MAX_THREADS = 1024
+MAX_THREADS = 1024  # A wild count would use up the system's threads.
 
 
 def get_num_threads() -> int:

@@ -1,7 +1,6 @@
 """The front end: `define` a norm over some arrays and run one pass of it, or `rescale` an array.
 
-It loads on first use. A wheel's OpenMP runtime shares PyTorch's threads only if PyTorch was
-imported before that.
+It loads on first use, for the reason that _cpu/runtime.pyx gives.
 """
 
 from importlib import import_module

@@ -1,9 +1,11 @@
-"""What Linux says of this process that bears on threads. Other systems give the defaults."""
+"""What Linux and the environment say that bears on threads. Other systems give the defaults."""
 
 from __future__ import annotations
 
 import math
 import os
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +23,14 @@ def is_forked(root: Path = Path("/")) -> bool:
     """Whether this process is a fork, which a handler registered after the fork cannot tell."""
     fields_after_name = read(root / "proc/self/stat").rpartition(")")[2].split()
     return len(fields_after_name) > 6 and bool(int(fields_after_name[6]) & FORKED_WITHOUT_EXEC)
+
+
+def openmp_stack_bytes() -> int:
+    """What the environment asks for each of OpenMP's threads, or 0."""
+    for name in "OMP_STACKSIZE", "GOMP_STACKSIZE":
+        if given := re.fullmatch(r"\s*(\d{1,20})\s*([bkmg]?)\s*", os.getenv(name, "").lower()):
+            return min(int(given[1]) << 10 * "bkmg".index(given[2] or "k"), sys.maxsize)
+    return 0
 
 
 def cpu_quota(root: Path = Path("/")) -> int | None:

@@ -1,4 +1,4 @@
-"""How many threads a call gets, and the one parallel region. No other module uses OpenMP."""
+"""How many threads a call gets, and the one parallel region. No other module runs OpenMP."""
 
 from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t, uint64_t
@@ -7,6 +7,8 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 import os
 
 from fastnorm._cpu import process
+
+include "trial.pxi"
 
 
 cdef extern from "openmp.h" nogil:
@@ -25,7 +27,7 @@ cdef extern from "float_mode.h" nogil:
 
 cdef extern from * nogil:
     """
-    typedef struct { int64_t debt, dated, own_share; int rests; } Account;
+    typedef struct { int64_t debt, dated, own_share; int rests, helpers; } Account;
     static __thread Account account;
     """
     # How a calling thread's regions have fared lately, in nanoseconds.
@@ -34,6 +36,7 @@ cdef extern from * nogil:
         int64_t dated  # when the debt was that
         int64_t own_share  # the time of its work in the last one
         bint rests
+        int helpers  # the threads that the runtime keeps for it since the last one
     Account account
 
 cdef extern from "<pthread.h>":
@@ -62,6 +65,7 @@ cdef int requested = 0  # by set_num_threads; 0 follows OpenMP
 cdef int quota = INT_MAX
 if not os.environ.get("OMP_NUM_THREADS"):
     quota = min(process.cpu_quota() or INT_MAX, INT_MAX)
+cdef size_t stack_bytes = process.openmp_stack_bytes()
 
 # A fork copies libgomp's record of its threads but not the threads, so it would wait for ever.
 cdef bint forked = process.is_forked()
@@ -73,6 +77,7 @@ cdef void before_fork() noexcept nogil:
     """Or another library's region in the child would wait for the threads that ours started."""
     if started and not forked:
         end_idle_threads()
+        account.helpers = 0
 
 
 cdef void note_fork() noexcept nogil:
@@ -126,18 +131,34 @@ cdef inline bint rests_at(int64_t time) noexcept nogil:
     return account.rests and may_rest
 
 
+cdef inline void owe(int64_t time) noexcept nogil:
+    account.debt = min(account.debt + time, PATIENCE - ROOM_TO_WAKE + LONGEST_REST // REST_PER_WAIT)
+
+
+cdef bint can_muster(int team) noexcept nogil:
+    """If the system has no room for the team, the next try comes after the longest rest."""
+    cdef int lacking = team - 1 - account.helpers
+    if lacking > 0:
+        if not can_start_threads(lacking, stack_bytes):
+            owe(LONGEST_REST)
+            return False
+        account.dated = now()
+    account.helpers = team - 1
+    return True
+
+
 cdef void parallel_for(Body body, void* context, Py_ssize_t count, int threads) noexcept nogil:
     global started
-    if threads <= 1 or rests_at(now()):
+    cdef int team = team_size() if threads > 1 else 1
+    if threads <= 1 or rests_at(now()) or not can_muster(team):
         body(context, 0, count, 0)
         return
     if not started:
         started = True
     cdef Region region = Region(body, context, count, threads, float_mode())
-    run_on_team(run_shares, &region, team_size())
+    run_on_team(run_shares, &region, team)
     cdef int64_t lost = now() - account.dated - account.own_share * threads
-    account.debt += lost if lost > 0 else lost // GAIN_DISCOUNT
-    account.debt = min(account.debt, PATIENCE - ROOM_TO_WAKE + LONGEST_REST // REST_PER_WAIT)
+    owe(lost if lost > 0 else lost // GAIN_DISCOUNT)
 
 
 cdef void run_shares(void* argument) noexcept nogil:

@@ -94,6 +94,44 @@ def test_each_way_to_choose_the_count(python):
 
 
 @needs_threads
+@each_installation
+def test_a_limit_around_the_first_call_is_obeyed(python):
+    code = """
+        import fastnorm
+        from threadpoolctl import threadpool_limits
+
+        with threadpool_limits(1):
+            assert threads_started() == 0
+        assert threads_started() == 2
+    """
+    python.run(PRELUDE, code, OMP_NUM_THREADS=3)
+
+
+@needs_threads
+@pytest.mark.parametrize(
+    ("room", "variables"), [(3, {"OMP_NUM_THREADS": 9}), (100, {"OMP_STACKSIZE": "64M"})]
+)
+def test_a_team_that_the_address_space_cannot_hold_leaves_the_work_to_the_caller(room, variables):
+    code = f"""
+        import resource
+        import fastnorm
+
+        fastnorm.set_num_threads(1)
+        expected = normalize()
+        normalize()  # Its memory stays in the output cache.
+        fastnorm.set_num_threads(None)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (used + {room} * 2**20, limits[1]))
+        assert threads_started() == 0
+        assert np.array_equal(normalize(), expected)
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert threads_started() == fastnorm.get_num_threads() - 1
+    """
+    CHECKOUT.run(PRELUDE, code, **{"OMP_NUM_THREADS": 3} | variables)
+
+
+@needs_threads
 def test_small_input_stays_on_one_thread():
     CHECKOUT.run(PRELUDE, "x = x[:1]; assert threads_started() == 0", OMP_NUM_THREADS=3)
 
