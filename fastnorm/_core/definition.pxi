@@ -12,19 +12,19 @@ from fastnorm._core.request cimport MAX_RANK, Role, shape_of
 from fastnorm import _checks
 from fastnorm._core import staging
 
-cdef enum Kind:
-    BATCH, INSTANCE, GROUPS, LAYER, RMS, MVN
+cdef enum Operator:
+    BATCH_NORM, INSTANCE_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM, MVN
 
-cdef dict KINDS = dict(
-    batch_norm=BATCH, instance_norm=INSTANCE, group_norm=GROUPS, layer_norm=LAYER, rms_norm=RMS,
-    mvn=MVN,
+cdef dict OPERATORS = dict(
+    batch_norm=BATCH_NORM, instance_norm=INSTANCE_NORM, group_norm=GROUP_NORM,
+    layer_norm=LAYER_NORM, rms_norm=RMS_NORM, mvn=MVN,
 )
 
 
 @cython.no_gc
 cdef class Definition(Binding):
-    cdef str operator
-    cdef Kind kind
+    cdef str operator_name
+    cdef Operator operator
     cdef object activation, eps_mode
     cdef View weight, bias, mask
     cdef bint has_samples  # instance and group norm, whose parameters may vary along axis 0
@@ -57,9 +57,9 @@ cdef class Definition(Binding):
     def refuse_channel_axis(self, axis):
         if self.has_samples and self.x.rank < 2:
             needs = "needs a batch and a channel axis"
-            raise ValueError(f"x has shape {self.x.shape}, but {self.operator} {needs}")
+            raise ValueError(f"x has shape {self.x.shape}, but {self.operator_name} {needs}")
         _checks.axis(axis, "channel_axis", self.x.rank)
-        raise ValueError(f"channel_axis is {axis}, but axis 0 is {self.operator}'s batch")
+        raise ValueError(f"channel_axis is {axis}, but axis 0 is {self.operator_name}'s batch")
 
     cdef over_axes(self, axes):
         """None means all."""
@@ -77,8 +77,8 @@ cdef class Definition(Binding):
 
     cdef over_channels(self, channel_axis, num_groups):
         cdef Py_ssize_t axis = integer(channel_axis, "channel_axis")
-        self.has_samples = self.kind != BATCH
-        if self.kind == GROUPS:
+        self.has_samples = self.operator != BATCH_NORM
+        if self.operator == GROUP_NORM:
             steps.over_groups(&self.request, axis, integer(num_groups, "num_groups"))
         elif self.has_samples:
             steps.over_instances(&self.request, axis)
@@ -119,15 +119,15 @@ cdef class Definition(Binding):
         """What a backward call must repeat, as (name, value) pairs. Pickled Stats hold these."""
         cdef const Call* call = &self.request.call
         cdef int axis
-        cdef list pairs = [("operator", self.operator)]
-        if self.kind < LAYER:
+        cdef list pairs = [("operator", self.operator_name)]
+        if self.operator < LAYER_NORM:
             pairs.append(("channel_axis", self.request.channel_axis))
         else:
             axes = [axis for axis in range(self.x.rank) if self.request.parameter_axes >> axis & 1]
             pairs.append(("axis", tuple(axes)))
         if self.request.groups:
             pairs.append(("num_groups", self.request.groups))
-        if self.kind == MVN:
+        if self.operator == MVN:
             pairs.append(("normalize_variance", call.scaling != UNSCALED))
             pairs += ("eps_mode", self.eps_mode), ("eps", call.eps)
         pairs += (

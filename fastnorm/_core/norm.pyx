@@ -21,6 +21,7 @@ include "options.pxi"
 include "binding.pxi"
 include "dispatch.pxi"
 include "definition.pxi"
+include "overwriting.pxi"
 include "rescaling.pxi"
 
 
@@ -65,10 +66,17 @@ cdef class Norm(Definition):
         if residual is not None:
             y_type = wider(call.x.dtype, call.residual.dtype)
             results = y, self.output(total_out, "total_out", y_type, &call.total)
+        overwriting = None
         if wants_stats:
             stats = self.create_stats(private)
             results = (y, stats) if residual is None else (*results, stats)
+            is_checked = not private and out is not None and residual is None
+            if is_checked and overwrites(self.targets[len(self.targets) - 1][1], self.x):
+                overwriting, before = Overwriting(stats._origin), sample_of(self.x)
+                PyObject_GenericSetAttr(stats, "_origin", overwriting)
         self.run(driver.forward, gpu.forward)
+        if overwriting is not None:
+            overwriting.note(self.x, before)
         return results
 
     def moments(self, *, bint skips_nan=False):
@@ -185,6 +193,8 @@ cdef class Norm(Definition):
                         f"{name} is {value!r} here, but was {earlier!r} in the forward call that "
                         "made stats: the gradient would be wrong"
                     )
+        if type(then) is Overwriting:
+            then.refuse(self.x)
         if not call.centred and stats.mean is not None:
             raise ValueError("stats.mean is given, but must be None for RMS norm")
         self.start(reads_integers=False)
@@ -270,17 +280,17 @@ def define(
     """The norm called `operator`, of x. It ignores the options that it does not have."""
     cdef Norm norm = Norm.__new__(Norm)
     cdef Request* request = &norm.request
-    norm.operator, norm.kind, norm.x = operator, KINDS[operator], view(x, "x")
+    norm.operator_name, norm.operator, norm.x = operator, OPERATORS[operator], view(x, "x")
     steps.begin(request, norm.x.rank, norm.x.sizes)
     norm.check(norm.x)
-    if norm.kind >= LAYER:
+    if norm.operator >= LAYER_NORM:
         norm.over_axes(axis)
     else:
         norm.over_channels(channel_axis, num_groups)
-    request.call.centred = norm.kind != RMS
+    request.call.centred = norm.operator != RMS_NORM
     steps.take_eps(request, real(eps, "eps"))
     norm.check(eps)
-    if norm.kind == MVN:
+    if norm.operator == MVN:
         request.call.scaling = <Scaling>choice(eps_mode, "eps_mode", EPS_MODES)
         norm.eps_mode = eps_mode
         if not flag(normalize_variance, "normalize_variance"):

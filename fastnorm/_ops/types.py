@@ -35,17 +35,17 @@ class Tensor(Protocol[Kind_co]):
 Array = NdArray[Kind] | Tensor[Kind]
 
 
-class Options(TypedDict, total=False):
+class CommonOptions(TypedDict, total=False):
     eps: float
     out: ArrayLike
 
 
-class Activated(Options, total=False):
+class ActivatedOptions(CommonOptions, total=False):
     activation: ActivationName | None
     negative_slope: float
 
 
-class ChannelOptions(Activated, total=False):
+class ChannelOptions(ActivatedOptions, total=False):
     channel_axis: int
     mask: ArrayLike
     moments: Moments | None
@@ -59,17 +59,17 @@ class BatchOptions(ChannelOptions, total=False):
     unbiased: bool
 
 
-class AxisOptions(Activated, total=False):
+class AxisOptions(ActivatedOptions, total=False):
     axis: Axis
     mask: ArrayLike
 
 
-class AddOptions(Activated, total=False):
+class AddOptions(ActivatedOptions, total=False):
     axis: Axis
     total_out: ArrayLike
 
 
-class MvnOptions(Options, total=False):
+class MvnOptions(CommonOptions, total=False):
     normalize_variance: bool
     eps_mode: EpsMode
     mask: ArrayLike
