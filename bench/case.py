@@ -15,7 +15,8 @@ class Case:
     `op` is layer or rms (over the last axis), group, instance, batch (training), inference (batch
     norm with running statistics) or mvn (each channel of each sample, without parameters). `shape`
     has the channels on axis 1 whatever the order in memory. The mean of each row or channel is
-    drawn from the range `means`, in standard deviations.
+    drawn from the range `means`, in standard deviations. Inference on integers is MXNet's
+    quantized batch norm.
     """
 
     op: str
@@ -28,6 +29,8 @@ class Case:
     per_sample: bool = False
     residual: bool = False
     means: tuple[float, float] = (-1, 1)
+    unit: float = 1  # of every other channel
+    offset: int | None = None  # in bytes, of the reused output from the input, as caches see it
 
     @property
     def name(self) -> str:
@@ -52,6 +55,10 @@ class Case:
     @property
     def is_integer(self) -> bool:
         return "int" in self.dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.is_integer and self.op == "inference"
 
     @property
     def eps(self) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bench import quantized
 from bench.case import Case
 from bench.options import PEER_NAMES, Options
 from bench.progress import track
@@ -32,6 +31,9 @@ CASES = [
     Case("mvn", (1, 3, 1080, 1920), "uint8", channels_last=True),
     Case("mvn", (1, 1, 128, 256, 256), "int16"),
     Case("mvn", (1, 4, 1024, 1024), "uint16"),
+    *both_layouts(Case("inference", (8, 256, 56, 56), "int8")),
+    *both_layouts(Case("inference", (32, 2048, 7, 7), "int8")),
+    *both_layouts(Case("inference", (32, 64, 112, 112), "uint8")),
 ]
 LEAD_COLUMNS = [
     Column("name", "row"),
@@ -45,11 +47,11 @@ NOTE = (
 
 
 def run(options: Options) -> Report:
-    cases = [case for case in [*CASES, *quantized.CASES] if options.selects(case.name)]
+    cases = [case for case in CASES if options.selects(case.name)]
     rows, int8_rows = [], []
     for case in track("fusions", cases, lambda case: case.name):
-        if case in quantized.CASES:
-            int8_rows.append(quantized.race(case, options))
+        if case.is_quantized:
+            int8_rows.append(race(case, options, ["eager"], into=False))
             continue
         plain = replace(case, masked=False, activation=None, per_sample=False, residual=False)
         rows.append(race(case, options, PEERS, plain=plain if plain != case else None))

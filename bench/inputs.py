@@ -15,6 +15,8 @@ import torch
 from bench.case import Case
 
 CACHE_LINE = 64
+CACHE_PERIOD = 2**17  # Addresses this far apart share their sets in the first two levels.
+INPUT_RANGE, OUTPUT_RANGE, INT8_STEPS = 4.0, 8.0, 127.5  # of a quantized case
 # A prime, so that the repeats of the noise never line up with an axis.
 NOISE_LENGTH = 1_000_003
 
@@ -32,8 +34,11 @@ class Inputs:
         if not case.is_integer:
             kept = case.shape[:-1] if case.over_rows else case.shape[:2]
             self.x += self._uniform(*case.means, kept + (1,) * (len(case.shape) - len(kept)))
+        if case.unit != 1:
+            self.x[:, ::2] *= case.unit
         # The buffer of every contender that reuses its output.
-        self.out = self.empty(self.y_dtype)
+        place = () if case.offset is None else (self.x.data_ptr() + case.offset, CACHE_PERIOD)
+        self.out = self.empty(self.y_dtype, *place)
         self.residual = self.noise(self.dtype, seed=1) if case.residual else None
         self.mask = self._padding_mask() if case.masked else None
 
@@ -47,12 +52,17 @@ class Inputs:
     def dy(self) -> torch.Tensor:
         return self.noise(self.y_dtype, seed=2)
 
-    def empty(self, dtype: torch.dtype) -> torch.Tensor:
-        """An array with the case's shape and order in memory."""
+    @property
+    def step(self) -> float:
+        """What one level of a quantized input stands for."""
+        return INPUT_RANGE / INT8_STEPS / (1 if self.dtype.is_signed else 2)
+
+    def empty(self, dtype: torch.dtype, address: int = 0, period: int = CACHE_LINE) -> torch.Tensor:
+        """An array with the case's shape and order in memory, at `address` modulo `period`."""
         case = self.case
         size = math.prod(case.shape) * dtype.itemsize
-        memory = np.empty(size + CACHE_LINE, np.uint8)
-        start = -memory.ctypes.data % CACHE_LINE
+        memory = np.empty(size + period, np.uint8)
+        start = (address - memory.ctypes.data) % period
         flat = torch.from_numpy(memory[start : start + size]).view(dtype)
         return flat.view([case.shape[axis] for axis in case.order]).permute(case.inverse_order)
 

@@ -11,12 +11,14 @@ import math
 import torch
 from torch import Tensor
 
-from bench.inputs import Inputs
+from bench.inputs import INT8_STEPS, OUTPUT_RANGE, Inputs
 from bench.libraries.torch_eager import ACTIVATIONS
 
 CHECKED_VALUES = 2**17
 # Closer to zero than this, either slope of a ReLU is right.
 KINK = 1e-5
+# One level for the output's rounding, and one because MXNet drops the last bit of uint8 input.
+LEVELS_EXCUSED = 2
 
 
 class Reference:
@@ -31,6 +33,8 @@ class Reference:
         self._index = torch.unravel_index(chosen, kept)
 
         x = self._pick(inputs.x + inputs.residual if case.residual else inputs.x)
+        if case.is_quantized:
+            x *= inputs.step
         x.requires_grad_(backward)
         valid = self._pick(inputs.mask) if case.masked else torch.ones_like(x)
         if case.op == "inference":
@@ -58,6 +62,10 @@ class Reference:
 
     def y_error(self, y: Tensor) -> float:
         """The largest error, over `abs(weight) * (1 + abs(h)) + abs(bias)`. NaN stays NaN."""
+        if self.case.is_quantized:
+            levels = y.int_repr().short() - y.q_zero_point() if y.is_quantized else y
+            exact = (self._y * INT8_STEPS / OUTPUT_RANGE).clamp(-128, 127)
+            return (abs(self._pick(levels) - exact) - LEVELS_EXCUSED).clamp(min=0).max().item()
         return (abs(self._pick(y) - self._y) / self._y_scale).max().item()
 
     def dx_error(self, dx: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""How fastnorm's time and memory grow: with threads, and with the input."""
+"""How fastnorm's time and memory grow with threads and input, and what should change neither."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from bench.case import Case
-from bench.inputs import Inputs
+from bench.inputs import CACHE_PERIOD, Inputs
 from bench.libraries import ours
 from bench.options import Options
 from bench.progress import track
@@ -50,6 +50,18 @@ MEMORY_CASES = [
     *both_layouts(Case("batch", (512, 2048, 8, 8))),
     Case("mvn", (1, 1, 8192, 8192)),
 ]
+OFFSETS = (0, 16, 64, 128, 512, 2048, 4096, CACHE_PERIOD - 64)
+PLACED_CASES = [
+    Case("layer", (128, 1024)),
+    Case("layer", (4096, 1024)),
+    Case("batch", (256, 512)),
+    Case("batch", (4096, 512)),
+    Case("batch", (1568, 2048)),
+    Case("group", (2, 512, 64, 64), channels_last=True),
+    Case("inference", (8, 256, 56, 56), channels_last=True),
+]
+UNITS = (1, 1e9)
+TABLE_CASES = [Case("batch", (2000, 64)), Case("batch", (100_000, 20))]
 
 NAME = Column("name", "row")
 THREAD_COLUMNS = [
@@ -69,6 +81,12 @@ GROWTH_COLUMNS = [
     Column("out", "with out="),
     Column("copy", "a copy's ratio"),
 ]
+SPREAD_COLUMNS = [
+    NAME,
+    Column("best", "best", duration),
+    Column("spread", "worst over best"),
+    Column("worst", "worst at", "{:g}".format),
+]
 MEMORY_COLUMNS = [NAME, Column("forward", "forward, %"), Column("step", "with backward, %")]
 
 
@@ -77,24 +95,30 @@ def run(options: Options) -> Report:
         *(("threads", case, _two_threads) for case in THREAD_CASES),
         *(("growth", case, partial(_ten_times, axis)) for case, axis in GROWTH_CASES),
         *(("memory", case, _peak_memory) for case in MEMORY_CASES),
+        *(("placement", case, partial(_spread, "offset", OFFSETS)) for case in PLACED_CASES),
+        *(("units", case, partial(_spread, "unit", UNITS)) for case in TABLE_CASES),
     ]
 
     def label(job: tuple) -> str:
         return f"{job[0]} {job[1].name}"
 
-    rows = {"threads": [], "growth": [], "memory": []}
+    rows = {part: [] for part, _, _ in jobs}
     for part, case, job in track("scaling", [j for j in jobs if options.selects(label(j))], label):
         rows[part].append({"name": case.name} | job(case, options))
     tables = [
         Table("Two threads over one, allocating", THREAD_COLUMNS, rows["threads"]),
         Table("Ten times the input", GROWTH_COLUMNS, rows["growth"]),
         Table("Growth of peak memory with out=, over the input", MEMORY_COLUMNS, rows["memory"]),
+        Table("The output at several offsets from the input", SPREAD_COLUMNS, rows["placement"]),
+        Table("Every other column in another unit", SPREAD_COLUMNS, rows["units"]),
     ]
     goal = f"two threads' gain, over the lesser of {SPEEDUP} and a copy's"
     targets = [
         worst(goal, rows["threads"], "share", at_least=1),
         worst("time for ten times the input", rows["growth"], "fastnorm", at_most=12),
         worst("growth of peak memory, % of 256 MiB", rows["memory"], "forward", at_most=5),
+        worst("worst placement over the best", rows["placement"], "spread", at_most=1.5),
+        worst("worst units over the best", rows["units"], "spread", at_most=2),
     ]
     return Report("scaling", tables, targets)
 
@@ -138,6 +162,14 @@ def _ten_times(axis: int, case: Case, options: Options) -> Row:
     shape = tuple(size * 10 if index == axis else size for index, size in enumerate(case.shape))
     row = _compare(_calls(case), _calls(replace(case, shape=shape)), options)
     return row | {"grown": "x".join(map(str, shape))}
+
+
+def _spread(field: str, values: tuple[float, ...], case: Case, options: Options) -> Row:
+    """The call with `out=`, for each value of one of the case's fields."""
+    calls = {value: _calls(replace(case, **{field: value}))["out"] for value in values}
+    seconds = measure(calls, options.rounds, pause=False)
+    best, slowest = min(seconds.values()), max(seconds, key=seconds.get)
+    return {"best": best, "spread": seconds[slowest] / best, "worst": slowest}
 
 
 def _peak_memory(case: Case, options: Options) -> Row:

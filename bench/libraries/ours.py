@@ -5,14 +5,18 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import fastnorm
-from bench.inputs import Inputs, to_numpy
+from bench.inputs import INPUT_RANGE, OUTPUT_RANGE, Inputs, to_numpy
 from bench.libraries import Form
+from fastnorm.compat import mxnet
 
 
 def forward(inputs: Inputs) -> Form:
     """The call that allocates its output."""
-    return Form("allocating", _bind_forward(inputs))
+    bind = _bind_quantized if inputs.case.is_quantized else _bind_forward
+    return Form("allocating", bind(inputs))
 
 
 def forward_into(inputs: Inputs) -> Form:
@@ -53,6 +57,18 @@ def _bind_forward(inputs: Inputs) -> partial:
         }
     arrays = (inputs.x, inputs.residual) if case.residual else (inputs.x,)
     return partial(getattr(fastnorm, name), *map(to_numpy, arrays), *parameters, **keywords)
+
+
+def _bind_quantized(inputs: Inputs) -> partial:
+    arrays = (inputs.x, inputs.weight, inputs.bias, inputs.running_mean, inputs.running_var)
+    return partial(
+        mxnet.quantized_batch_norm,
+        *map(to_numpy, arrays),
+        *np.float32([[-INPUT_RANGE], [INPUT_RANGE]]),
+        min_calib_range=-OUTPUT_RANGE,
+        max_calib_range=OUTPUT_RANGE,
+        eps=inputs.case.eps,
+    )
 
 
 def _signature(inputs: Inputs) -> tuple[str, list[Any], dict[str, Any]]:

@@ -7,6 +7,7 @@ than `where`, though it lets NaN through) and no update of the running statistic
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench.case import Case
-from bench.inputs import Inputs
+from bench.inputs import INT8_STEPS, OUTPUT_RANGE, Inputs
 from bench.libraries import Form
 
 # Takes x, weight and bias.
@@ -31,6 +32,9 @@ ACTIVATIONS = {
 
 
 def forms(inputs: Inputs) -> Iterator[Form]:
+    if inputs.case.is_quantized:
+        yield _quantized_form(inputs)
+        return
     for name, function in functions(inputs).items():
         yield Form(name, partial(function, inputs.x, inputs.weight, inputs.bias))
 
@@ -108,6 +112,16 @@ def _norms(inputs: Inputs) -> dict[str, Function]:
                 "layer_norm": lambda x, w, b: functional.layer_norm(x, plane, eps=eps),
             }
     return {"batch_norm": lambda x, w, b: functional.batch_norm(x, mean, var, w, b, training)}
+
+
+def _quantized_form(inputs: Inputs) -> Form:
+    """Its kernel is channels-last, so its time on channels-first input includes a conversion."""
+    warnings.filterwarnings("ignore", "torch.quantize_per_tensor")  # Its deprecation notice.
+    x = torch._make_per_tensor_quantized_tensor(inputs.x, inputs.step, 0)
+    vectors = (inputs.weight, inputs.bias, inputs.running_mean, inputs.running_var)
+    scalars = (inputs.case.eps, OUTPUT_RANGE / INT8_STEPS, 0 if inputs.dtype.is_signed else 128)
+    call = partial(torch.ops.quantized.batch_norm2d.default, x, *vectors, *scalars)
+    return Form("quantized batch_norm2d", call)
 
 
 def _per_sample_norms(case: Case) -> dict[str, Function]:

@@ -11,7 +11,7 @@ pytest.importorskip("rich")
 from bench import sweep
 from bench.__main__ import main
 from bench.case import Case
-from bench.inputs import Inputs
+from bench.inputs import CACHE_PERIOD, Inputs
 from bench.libraries import Form, onednn, ours
 from bench.race import checked
 from bench.reference import Reference
@@ -32,27 +32,43 @@ def test_a_run_prints_a_table_and_records_the_machine(tmp_path, capsys):
     assert record["machine"]["cpu"]
     (row,) = record["tables"][0]["rows"]
     assert {"copy", "out", "fastnorm_step", "eager_step"} <= row.keys()
-    assert row["lead"] == row["eager"] / row["fastnorm"]
     unmeasured = [target["name"] for target in record["targets"] if target["value"] is None]
     assert len(unmeasured) == 2
     assert all("100 MB" in name for name in unmeasured)
 
 
 @pytest.mark.parametrize(
-    ("suite", "row", "figures"),
+    ("suite", "row", "peers", "tables"),
     [
-        ("cached", "layer 197x768 float32", {"fastnorm_step", "bfloat16_ratio"}),
-        ("fresh", "batch 4x64xT", {"over_numpy", "over_torch", "inference", "training"}),
-        ("placement", "batch 256x512", {"spread"}),
-        ("placement", "batch 2000x64", {"forward", "step"}),
+        ("cached", "layer 197x768 float32", "none", 3),
+        ("fresh", "batch 4x64xT", "none", 2),
+        ("scaling", "placement batch 256x512", "none", 1),
+        ("scaling", "units batch 2000x64", "none", 1),
+        ("fusions", "8x256x56x56 NHWC int8", "eager", 1),
     ],
 )
-def test_a_suite_checks_and_times_its_rows(suite, row, figures, tmp_path):
-    main([suite, "-k", row, "--peers=none", "--rounds=1", f"--results={tmp_path}"])
+def test_a_suite_finds_its_results_right(suite, row, peers, tables, tmp_path):
+    """A wrong one of fastnorm's own would raise."""
+    main([suite, "-k", row, f"--peers={peers}", "--rounds=1", f"--results={tmp_path}"])
 
-    tables = json.loads((tmp_path / "filtered" / f"{suite}.json").read_text())["tables"]
-    measured = {key for table in tables for row in table["rows"] for key in row if row[key]}
-    assert figures <= measured
+    record = json.loads((tmp_path / "filtered" / f"{suite}.json").read_text())
+    filled = [table["rows"] for table in record["tables"] if table["rows"]]
+    assert len(filled) == tables
+    assert not any(row.get("wrong") for rows in filled for row in rows)
+
+
+def test_an_output_lies_where_its_case_says():
+    inputs = Inputs(Case("layer", (3, 5), offset=2064))
+    assert (inputs.out.data_ptr() - inputs.x.data_ptr()) % CACHE_PERIOD == 2064
+
+
+def test_wrong_levels_are_never_timed():
+    inputs = Inputs(Case("inference", (2, 6, 5, 3), "uint8"))
+    check = Reference(inputs).y_error
+    checked(ours.forward(inputs), check, inputs)
+    inputs.bias += 0.3
+    with pytest.raises(AssertionError, match="errs by"):
+        checked(ours.forward(inputs), check, inputs)
 
 
 def test_a_run_goes_on_without_onednn(tmp_path, capsys, monkeypatch):
