@@ -66,17 +66,17 @@ cdef class Norm(Definition):
         if residual is not None:
             y_type = wider(call.x.dtype, call.residual.dtype)
             results = y, self.output(total_out, "total_out", y_type, &call.total)
-        overwriting = None
         if wants_stats:
             stats = self.create_stats(private)
             results = (y, stats) if residual is None else (*results, stats)
-            is_checked = not private and out is not None and residual is None
-            if is_checked and overwrites(self.targets[len(self.targets) - 1][1], self.x):
-                overwriting, before = Overwriting(stats._origin), sample_of(self.x)
-                PyObject_GenericSetAttr(stats, "_origin", overwriting)
+        cdef bint in_place = (
+            wants_stats and not private and out is not None and residual is None
+            and overwrites(self.targets[len(self.targets) - 1][1], self.x)
+        )
+        before = sample_of(self.x) if in_place else None
         self.run(driver.forward, gpu.forward)
-        if overwriting is not None:
-            overwriting.note(self.x, before)
+        if in_place:
+            note_overwriting(stats, self.x, before)
         return results
 
     def moments(self, *, bint skips_nan=False):
@@ -194,7 +194,7 @@ cdef class Norm(Definition):
                         "made stats: the gradient would be wrong"
                     )
         if type(then) is Overwriting:
-            then.refuse(self.x)
+            refuse_overwritten(then, self.x)
         if not call.centred and stats.mean is not None:
             raise ValueError("stats.mean is given, but must be None for RMS norm")
         self.start(reads_integers=False)
