@@ -20,6 +20,7 @@ import numba
 import numbagg
 import numpy as np
 import pandas
+import polars
 import xarray
 from scipy import stats
 from sklearn import preprocessing
@@ -80,6 +81,37 @@ def with_gaps(shape: tuple[int, int], dtype: str, as_frame: bool = False) -> Cal
         "pandas": lambda: (frame - frame.mean()) / frame.std(),
         "bottleneck": partial(by, bottleneck),
         "numbagg": partial(by, numbagg),
+    }
+
+
+def with_nulls(shape: tuple[int, int]) -> Calls:
+    frame = polars.DataFrame(table(shape, "float64", gaps=0.1)).fill_nan(None)
+    each = polars.all()
+    return {
+        "fastnorm": partial(fastnorm.zscore, frame, ddof=1),
+        "polars": partial(frame.select, (each - each.mean()) / each.std()),
+    }
+
+
+def far_from_zero(shape: tuple[int, int]) -> Calls:
+    """Every column's mean is 300 deviations, so all of it is moved and scored again."""
+    x = 290 + table(shape, "float64")
+    return {"fastnorm": partial(fastnorm.zscore, x), "SciPy": partial(stats.zscore, x)}
+
+
+def reordered(shape: tuple[int, int]) -> Calls:
+    """A fit, applied to a table whose columns come in another order."""
+    frame = pandas.DataFrame(table(shape, "float64")).add_prefix("gene ")
+    fit, new = fastnorm.moments(frame), frame.sample(frac=1, axis=1, random_state=0)
+    mean, std = fit.mean, fit.std()
+
+    def by_pandas() -> pandas.DataFrame:
+        columns = new.columns
+        return (new - mean[columns]) / std[columns]
+
+    return {
+        "fastnorm": lambda: fastnorm.standardize(new, mean, std),
+        "pandas": by_pandas,
     }
 
 
@@ -229,6 +261,9 @@ TARGETS = [
             job("gaps, frame", with_gaps, *TABLES[0], True),
         ],
     ),
+    ("polars table with 10% nulls", 1, [job("nulls, polars", with_nulls, (500_000, 20))]),
+    ("float64 far from 0", 1, [job("far from 0", far_from_zero, (200_000, 50))]),
+    ("matched by label", 1, [job("reordered", reordered, (10, n)) for n in (10_000, 100_000)]),
     ("StandardScaler.fit_transform", 12, [job("scaler", scaler, *each) for each in TABLES]),
     ("uint8 HWC to CHW", 4, [job("planes", planes, *each) for each in IMAGES]),
     ("with a crop and flip", 3, [job("crop and flip", planes, *each, True) for each in IMAGES]),

@@ -57,7 +57,7 @@ def standardize(
     x = da.from_array(file, file.chunks(int(chunk_mb * 1e6 / file.dtype.itemsize)), name=False)
     axes = [axis for axis in range(x.ndim) if channel_axis not in (axis, axis - x.ndim)]
     found = fastnorm.moments(x, axis=axes, keepdims=True)
-    if not np.isfinite(found.var).all():
+    if x.size and not np.isfinite(found.var).all():
         raise ValueError(f"{source} holds NaN or infinity, so it has no variance")
     y = fastnorm.standardize(x, found.mean, found.std())
 

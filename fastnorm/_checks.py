@@ -41,7 +41,7 @@ def integer(value: Any, name: str) -> int:
 def real(value: Any, name: str) -> float:
     is_scalar_array = getattr(value, "shape", None) == () and hasattr(value, "item")
     plain = value.item() if is_scalar_array else value
-    if not isinstance(plain, numbers.Real) or isinstance(plain, bool):
+    if type(plain) is not int and (not isinstance(plain, numbers.Real) or isinstance(plain, bool)):
         raise TypeError(f"{name} is {value!r}, but must be a real number")
     try:
         return float(plain)
@@ -85,6 +85,8 @@ def axes(value: Any, name: str, rank: int) -> tuple[int, ...]:
     """One axis, a sequence of them, or None for all. They come back sorted and not negative."""
     if value is None:
         return tuple(range(rank))
+    if type(value) is int:
+        return (axis(value, name, rank),)
     given = value if is_sequence(value) else [value]
     distinct = {axis(each, name, rank) for each in given}
     if len(distinct) < len(given):

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from fastnorm import _checks
 from fastnorm._arrays import Arithmetic, Library, Shape
-from fastnorm._arrays.deviations import deviations
 from fastnorm._codes import DType
+from fastnorm._containers.fields import fieldwise
+
+# A variance below the least normal float64 has underflowed. The least of all stands for one that
+# would round to 0, since 0 means constant.
+LEAST_NORMAL, LEAST_VARIANCE = sys.float_info.min, math.ulp(0.0)
 
 # Python 3.10 has neither a default for a type variable, nor a generic named tuple.
 if TYPE_CHECKING:
@@ -72,7 +77,8 @@ class Stats(Generic[Kind]):
 class Moments:
     """The moments of each statistic's values. Merge those of shards with ``+`` or ``sum()``.
 
-    All three fields are 0 where nothing was counted.
+    Where nothing was counted, the mean and variance are NaN, and a merge ignores them. The fields
+    of a labelled input's moments are labelled too, and are merged by label.
 
     Parameters
     ----------
@@ -87,7 +93,9 @@ class Moments:
     var: Any
 
     def std(self, ddof: float = 0.0) -> Any:
-        """The standard deviation, in float64. It is NaN where the variance overflowed.
+        """The standard deviation, in float64, with the labels of the fields.
+
+        It is NaN where the variance is too large or too small for a float64.
 
         Parameters
         ----------
@@ -95,23 +103,14 @@ class Moments:
             The variance divides by ``count - ddof``. The result is NaN unless that is positive.
         """
         ddof = _checks.number(ddof, "ddof", low=0)
-        if (at_once := deviations(self.count, self.var, ddof)) is not None:
-            return at_once
-        op = Arithmetic(self.var, "var")
-        library, shape = op.library, op.x.shape
-        var, count = op.small(op.x, "var", shape), op.counts(self.count, "count", shape)
-        with op.active():
-            if ddof:
-                count = library.cast(count, DType.FLOAT64)
-                var = var * (count / (count - ddof))
-            return library.xp.where(
-                (count > ddof) & (var < math.inf), library.xp.sqrt(var), math.nan
-            )
+        fields = {"var": self.var, "count": self.count, "mean": self.mean}  # The mean has the unit.
+        return fieldwise(lambda own: [_deviation(own[0], own[1], ddof)], fields, [True])[0]
 
     @property
     def nbytes(self) -> int:
         """The memory that the three fields take."""
-        return sum(getattr(each, "nbytes", 8) for each in (self.count, self.mean, self.var))
+        fields = self.count, self.mean, self.var
+        return sum(getattr(f, "nbytes", 8 * math.prod(getattr(f, "shape", ()))) for f in fields)
 
     def __add__(self, other: Moments | int) -> Moments:
         if isinstance(other, int) and other == 0:
@@ -121,18 +120,58 @@ class Moments:
     __radd__ = __add__
 
 
-def merged(parts: Sequence[Moments]) -> Moments:
-    op = Arithmetic(parts[0].mean, "parts[0].mean")
-
-    def merge(start: int, stop: int) -> Moments:
-        """By halves, so that the error grows only with the depth."""
-        if stop - start == 1:
-            return _tidied(op, parts[start], f"parts[{start}]")
-        middle = (start + stop) // 2
-        return _merged_pair(op.library, merge(start, middle), merge(middle, stop))
-
+def _deviation(var: Any, count: Any, ddof: float) -> Any:
+    op = Arithmetic(var, "var")
+    library, shape = op.library, op.x.shape
+    var, count = op.small(op.x, "var", shape), op.counts(count, "count", shape)
     with op.active():
-        return merge(0, len(parts))
+        is_known = (count > ddof) & ((var >= LEAST_NORMAL) | (var == 0)) & (var < math.inf)
+        deviation = library.xp.sqrt(var)
+        if ddof:
+            count = library.cast(count, DType.FLOAT64)
+            deviation = deviation * library.xp.sqrt(count / (count - ddof))
+        return library.xp.where(is_known, deviation, math.nan)
+
+
+def undefined_where_empty(found: Moments) -> Moments:
+    """The back ends give zeros there."""
+    op = Arithmetic(found.mean, "mean")
+    with op.active():
+        return _undefined_where_empty(op.library, found)
+
+
+def _undefined_where_empty(library: Library, found: Moments) -> Moments:
+    where, counted = library.xp.where, found.count > 0
+    return Moments(found.count, *[where(counted, f, math.nan) for f in (found.mean, found.var)])
+
+
+def merged(parts: Sequence[Moments]) -> Moments:
+    """The one merge: every other hands its parts to this."""
+    fields = {
+        f"parts[{at}].{name}": getattr(part, name)
+        for at, part in enumerate(parts)
+        for name in ("mean", "var", "count")
+    }
+    mean, var, count = fieldwise(_merged_fields, fields, [True, False, False])
+    return Moments(count, mean, var)
+
+
+def _merged_fields(fields: list[Any]) -> tuple[Any, Any, Any]:
+    """Each part's mean, variance and count, one part after another."""
+    op = Arithmetic(fields[0], "parts[0].mean")
+    with op.active():
+        whole = _undefined_where_empty(op.library, _merged_range(op, fields, 0, len(fields) // 3))
+    return whole.mean, whole.var, whole.count
+
+
+def _merged_range(op: Arithmetic, fields: list[Any], start: int, stop: int) -> Moments:
+    """By halves, so that the error grows only with the depth."""
+    if stop - start == 1:
+        mean, var, count = fields[3 * start : 3 * stop]
+        return _tidied(op, Moments(count, mean, var), f"parts[{start}]")
+    middle = (start + stop) // 2
+    halves = _merged_range(op, fields, start, middle), _merged_range(op, fields, middle, stop)
+    return _merged_pair(op.library, *halves)
 
 
 def _tidied(op: Arithmetic, part: Moments, name: str) -> Moments:
@@ -150,8 +189,10 @@ def _merged_pair(library: Library, a: Moments, b: Moments) -> Moments:
     divisor = library.cast(count + (count == 0), DType.FLOAT64)
     a_share, b_share = a.count / divisor, b.count / divisor
     gap = b.mean - a.mean
-    mean = a.mean + gap * b_share
+    mean = a.mean + gap * b_share + (gap - gap)  # NaN, not infinite, if the gap overflowed
     var = a.var * a_share + b.var * b_share + (gap * a_share) * (gap * b_share)
+    varies = (a.var > 0) | (b.var > 0) | ((gap != 0) & (a_share * b_share > 0))
+    var = library.xp.where(varies & (var == 0), LEAST_VARIANCE, var)
     return Moments(count, library.cast(mean, DType.FLOAT64), library.cast(var, DType.FLOAT64))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import Any
 
 import numpy
@@ -50,7 +51,7 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> StandardScaler:
         """Add the rows of `X` to the fit. `y` is ignored."""
         if self._can_fit(X, sample_weight):
-            self._absorb(X)
+            self._absorb(X, True)
         else:
             super().partial_fit(X, y, sample_weight)
         return self
@@ -61,14 +62,14 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         # A subclass may have its own fit or transform, which must then run.
         if type(self) is not StandardScaler or fit_params or not self._can_fit(X, None):
             return super().fit_transform(X, y, **fit_params)
-        return self._apply(standardize, self._absorb(X), self.copy)
+        return self._apply(standardize, self._absorb(X, None), None)
 
     def transform(self, X: Any, copy: bool | None = None) -> Any:
         """Centre and scale `X`. `copy` overrides the scaler's own."""
         if not _is_dense(X):
             return super().transform(X, copy)
         check_is_fitted(self)
-        table = validate_data(self, X, reset=False, dtype=FLOAT_DTYPES, ensure_all_finite=False)
+        table = validate_data(self, X, reset=False, **self._reading(copy))
         _refuse_infinity(table)
         return self._apply(standardize, table, copy)
 
@@ -77,9 +78,26 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         if not _is_dense(X):
             return super().inverse_transform(X, copy)
         check_is_fitted(self)
-        table = check_array(X, dtype=FLOAT_DTYPES, ensure_all_finite=False)
+        table = check_array(X, **self._reading(copy))
         _refuse_infinity(table)
         return self._apply(unstandardize, table, copy)
+
+    def to_sklearn(self) -> Any:
+        """scikit-learn's own `StandardScaler`, with a copy of this one's parameters and fit.
+
+        It is for tools that know an estimator by its class, such as skl2onnx and skops.
+        """
+        theirs = preprocessing.StandardScaler()
+        vars(theirs).update(deepcopy(vars(self)))
+        return theirs
+
+    def _is_in_place(self, copy: bool | None) -> bool:
+        return not (self.copy if copy is None else copy)
+
+    def _reading(self, copy: bool | None) -> dict[str, Any]:
+        """pandas hands out a frame's values read-only, and scikit-learn knows when to undo that."""
+        writes = self._is_in_place(copy)
+        return {"dtype": FLOAT_DTYPES, "ensure_all_finite": False, "force_writeable": writes}
 
     def _can_fit(self, X: Any, sample_weight: Any) -> bool:
         return (
@@ -89,18 +107,17 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
             and not getattr(self, "_skl_callbacks", None)
         )
 
-    def _absorb(self, X: Any) -> Any:
+    def _absorb(self, X: Any, copy: bool | None) -> Any:
         """Fit to more rows, and return them as a checked array."""
         is_first = not hasattr(self, "n_samples_seen_")
         self._validate_params()
-        table = validate_data(self, X, reset=is_first, dtype=FLOAT_DTYPES, ensure_all_finite=False)
+        table = validate_data(self, X, reset=is_first, **self._reading(copy))
         seen = moments(table, axis=0, nan_policy="omit")
         _refuse_infinity(table, seen)
         if not is_first:
             seen = self._moments_so_far() + seen
 
-        count = seen.count
-        mean, var = (numpy.where(count > 0, field, numpy.nan) for field in (seen.mean, seen.var))
+        count, mean, var = seen.count, seen.mean, seen.var
         self.n_samples_seen_ = count[0] if count.min() == count.max() else count
         self.mean_ = mean if self.with_mean or self.with_std else None
         self.var_ = self.scale_ = None
@@ -116,18 +133,22 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         return Moments((zeros + self.n_samples_seen_).astype(numpy.int64), *fields)
 
     def _apply(self, function: Any, table: Any, copy: bool | None) -> Any:
-        in_place = not (self.copy if copy is None else copy) and table.flags.writeable
-        mean, std = self.mean_ if self.with_mean else 0, self.scale_ if self.with_std else 1
-        return function(table, mean, std, channel_axis=1, out=table if in_place else None)
+        fit: Any = self.mean_ if self.with_mean else 0, self.scale_ if self.with_std else 1
+        # As rows, so that the fit of one column serves any number, as in scikit-learn.
+        mean, std = (numpy.reshape(each, (1, -1)) for each in fit)
+        return function(table, mean, std, out=table if self._is_in_place(copy) else None)
 
 
 def _is_dense(X: Any) -> bool:
-    return not issparse(X) and not get_config()["array_api_dispatch"]
+    """A frame has the accessor `sparse` if all its columns are."""
+    is_sparse = issparse(X) or hasattr(getattr(X, "sparse", None), "to_coo")
+    return not is_sparse and not get_config()["array_api_dispatch"]
 
 
 def _refuse_infinity(table: Any, measured: Moments | None = None) -> None:
     """An infinity spoils the variance, so scikit-learn's slower search runs only then."""
     if get_config()["assume_finite"]:
         return
-    if not numpy.isfinite((measured or moments(table, nan_policy="omit")).var).all():
+    measured = measured or moments(table, nan_policy="omit")
+    if not (numpy.isfinite(measured.var) | (measured.count == 0)).all():
         assert_all_finite(table, allow_nan=True, input_name="X")

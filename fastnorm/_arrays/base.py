@@ -51,6 +51,10 @@ class Library(ABC):
         with self.activate(device):
             return self.xp.array(values)
 
+    def download(self, obj: Any) -> Any:
+        """As a NumPy array, which shares the memory of one that is on the CPU."""
+        return obj
+
     def reciprocal(self, values: Any) -> Any:
         """For small arrays. It is 0 for 0, as the kernels' rstd is."""
         return self.xp.where(values == 0, 0, 1 / values)

@@ -64,6 +64,9 @@ class CuPy(NdArrays):
     def address(self, obj: Any) -> int:
         return int(obj.data.ptr)
 
+    def download(self, obj: Any) -> Any:
+        return obj.get(order="A")
+
     def activate(self, device: int) -> AbstractContextManager[Any]:
         cuda = self.xp.cuda
         return nullcontext() if cuda.runtime.getDevice() == device else cuda.Device(device)

@@ -79,6 +79,9 @@ class Torch(Library):
     def upload(self, values: Any, device: int) -> Any:
         return torch.as_tensor(values, device=f"cuda:{device}")
 
+    def download(self, obj: Any) -> Any:
+        return obj.numpy(force=True)
+
     def assign(self, obj: Any, values: Any) -> None:
         with torch.inference_mode():  # Outside it, torch will not write to a tensor made in it.
             obj[...] = values

@@ -26,6 +26,7 @@ cdef class Definition(Binding):
     cdef str operator_name
     cdef Operator operator
     cdef object activation, eps_mode
+    cdef object container  # x as it was given, if that was no array
     cdef View weight, bias, mask
     cdef bint has_samples  # instance and group norm, whose parameters may vary along axis 0
 

@@ -1,10 +1,10 @@
 """Z-scores of data as people hold it. A call goes down through these layers:
 
     scores, standardize    the public functions, which check their options
-    containers             finds the two layers below, and imports a library only for its object
-    labels                 take labels off and put them back: `pandas`, `xarray`
-    holders                hand plain arrays on: `dask`, `masked`
+    operands               has `_containers` take the labels off, and match them
+    dask                   hands plain arrays on, a chunk at a time
     plain                  NumPy, CuPy and torch arrays, on the kernels
+    anchors                moves and scales the float64 data that the kernels alone would get wrong
 
-A holder is a module with the `moments`, `zscore` and `rescale` of `plain`.
+`dask` and `plain` are the holders: each has a `moments`, a `zscore` and a `rescale`.
 """

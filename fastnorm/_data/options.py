@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy
 
-from fastnorm import _checks
+from fastnorm._arrays import view
+from fastnorm._arrays.libraries import library_of
 from fastnorm._codes import DType
 
 Axes = tuple[int, ...]
@@ -22,7 +23,6 @@ FLOAT_TYPES = {dtype.name.lower(): dtype for dtype in DType if "FLOAT" in dtype.
 class Scoring(NamedTuple):
     axes: Axes
     ddof: float
-    nan_policy: NanPolicy
     dtype: DType | None
 
 
@@ -32,10 +32,11 @@ class Rescaling(NamedTuple):
     dtype: DType | None
 
 
-def float_type(dtype: Any) -> DType | None:
-    """From a name, or from NumPy's or torch's object for it."""
+def float_type(dtype: Any, target: Any) -> DType | None:
+    """From a name, or NumPy's or torch's object for it, or else from the array to be written."""
     if dtype is None:
-        return None
+        is_array = target is not None and library_of(target)
+        return FLOAT_TYPES.get(view(target, "out").spelling) if is_array else None
     try:
         return _look_up(dtype)
     except (KeyError, TypeError, ValueError):
@@ -47,20 +48,3 @@ def float_type(dtype: Any) -> DType | None:
 def _look_up(dtype: Any) -> DType:
     name = str(dtype).removeprefix("torch.")
     return FLOAT_TYPES[name if name in FLOAT_TYPES else numpy.dtype(dtype).name]
-
-
-def axes_of(axis: Any, rank: int) -> Axes:
-    if axis is None:
-        return tuple(range(rank))
-    given = axis if _checks.is_sequence(axis) else [axis]
-    axes = {_checks.axis(each, "axis", rank) for each in given}
-    if len(axes) < len(given):
-        raise ValueError(f"axis is {axis!r}, but must not name an axis twice")
-    return tuple(sorted(axes))
-
-
-def broadcasts(shape: Any, full: Any) -> bool:
-    """Whether it has the same rank, and each size is 1 or the same. Dask's unknown size is NaN."""
-    return len(shape) == len(full) and not any(
-        size != 1 and abs(size - wanted) > 0 for size, wanted in zip(shape, full, strict=True)
-    )

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from fastnorm import _checks
-from fastnorm._data.containers import opened, operand
-from fastnorm._data.labels import Labels
-from fastnorm._data.options import ORDERS, Order, Rescaling, broadcasts, float_type
+from fastnorm._containers import Container, Sample, is_dataset, opened
+from fastnorm._containers.matching import common_unit
+from fastnorm._data.operands import holder_of, mask_for, operand, statistic_for
+from fastnorm._data.options import ORDERS, Order, Rescaling, float_type
 from fastnorm._ops.types import Array, ArrayLike, Kind
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 class Options(TypedDict, total=False):
     channel_axis: int | None
+    mask: ArrayLike
     dtype: object
     order: Order
     out: ArrayLike
@@ -35,6 +37,7 @@ def standardize(
     std: ArrayLike,
     *,
     channel_axis: int | None = None,
+    mask: ArrayLike = None,
     dtype: object = None,
     order: Order = "K",
     out: ArrayLike = None,
@@ -46,22 +49,26 @@ def standardize(
     Parameters
     ----------
     x : array
-        Anything that `zscore` takes.
+        Anything that `zscore` takes. If it has a unit, `mean` and `std` must have the same.
     mean : float or array
         A scalar; or an array with the rank of `x`, and each size 1 or that of `x`; or a vector
-        along `channel_axis`. A labelled one is matched by name. It may be on the CPU though `x`
-        is on a GPU. NaN gives NaN.
+        along `channel_axis`. If it and `x` are labelled, it is matched by label, and must have
+        all of those of `x`. It may be on the CPU though `x` is on a GPU. NaN gives NaN.
     std : float or array
         Likewise. 0 counts as 1. A negative value is an error, and so is one under 2.2e-308. To
         check one that is on a GPU, the call waits for the device.
     channel_axis : int, optional
-        The axis of `x` that a vector of statistics runs along.
+        The axis of `x` that a vector of statistics runs along. On a table, a Series goes with the
+        columns unless this is 0.
+    mask : array of bool or int, optional
+        True where `x` is valid, as in `zscore`. Other positions give 0.
     dtype : float type, optional
         Of the result, which is rounded to it once.
     order : {"K", "C", "F"}
         The memory order of a new result. "K" keeps that of `x`.
     out : array, optional
-        Receives the result, and may be `x`. Not for pandas or Dask.
+        Receives the result, and may be `x`. Its float type is the result's. Not for tables,
+        Datasets or Dask.
 
     Returns
     -------
@@ -77,7 +84,7 @@ def standardize(
     >>> y[:, 0, 0], y.flags.c_contiguous
     (array([1., 2., 3.], dtype=float16), True)
     """
-    return _rescale(x, mean, std, channel_axis, dtype, order, out, inverse=False)
+    return _rescale(x, mean, std, channel_axis, mask, dtype, order, out, inverse=False)
 
 
 @overload
@@ -94,6 +101,7 @@ def unstandardize(
     std: ArrayLike,
     *,
     channel_axis: int | None = None,
+    mask: ArrayLike = None,
     dtype: object = None,
     order: Order = "K",
     out: ArrayLike = None,
@@ -110,12 +118,15 @@ def unstandardize(
         Likewise. Here too, 0 counts as 1.
     channel_axis : int, optional
         The axis of `y` that a vector of statistics runs along.
+    mask : array of bool or int, optional
+        True where `y` is valid, as in `zscore`. Other positions give 0.
     dtype : float type, optional
         Of the result, which is rounded to it once.
     order : {"K", "C", "F"}
         The memory order of a new result. "K" keeps that of `y`.
     out : array, optional
-        Receives the result, and may be `y`. Not for pandas or Dask.
+        Receives the result, and may be `y`. Its float type is the result's. Not for tables,
+        Datasets or Dask.
 
     Returns
     -------
@@ -130,35 +141,50 @@ def unstandardize(
     array([[1., 5.],
            [3., 9.]])
     """
-    return _rescale(y, mean, std, channel_axis, dtype, order, out, inverse=True)
+    return _rescale(y, mean, std, channel_axis, mask, dtype, order, out, inverse=True)
 
 
 def _rescale(
-    x: Any, mean: Any, std: Any, channel_axis: Any, dtype: Any, order: Any, out: Any, inverse: bool
+    x: Any,
+    mean: Any,
+    std: Any,
+    channel_axis: Any,
+    mask: Any,
+    dtype: Any,
+    order: Any,
+    out: Any,
+    inverse: bool,
 ) -> Any:
-    labels, holder = opened(x)
-    options = Rescaling(inverse, _checks.choice(order, "order", ORDERS), float_type(dtype))
+    if is_dataset(x):
+        from fastnorm._containers import datasets
+
+        if channel_axis is not None or out is not None:
+            raise TypeError("the data is a Dataset, which takes neither channel_axis nor out")
+        arguments = mean, std, None, mask, dtype, order, None, inverse
+        return datasets.rescaled(lambda each: _rescale(each, *arguments), x, (mean, std))
+    held = opened(x, "x")
+    target = held.target(out)
+    options = Rescaling(inverse, _checks.choice(order, "order", ORDERS), float_type(dtype, target))
     if channel_axis is not None:
-        channel_axis = _checks.axis(channel_axis, "channel_axis", labels.values.ndim)
-    mean = _statistic(labels, mean, "mean", channel_axis)
-    std = _statistic(labels, std, "std", channel_axis)
-    return labels.restore(
-        holder.rescale(labels.values, mean, std, options, labels.target(out)), out
-    )
+        channel_axis = _checks.axis(channel_axis, "channel_axis", held.values.ndim)
+    mean, std = operand(held, mean, "mean"), operand(held, std, "std")
+    unit = _unit_of_result(held, mean, std, inverse)
+    sample = Sample(held.values, mask_for(held, mask), remainder=held.remainder)
+    centre, scale = statistic_for(held, mean, channel_axis), statistic_for(held, std, channel_axis)
+    y = holder_of(held).rescale(sample, centre, scale.values, options, target)
+    return held.restore(y, out, unit)
 
 
-def _statistic(labels: Labels, given: Any, name: str, channel_axis: int | None) -> Any:
-    """With x's rank."""
-    value = operand(labels.matched(given, name, channel_axis), name, missing=float("nan"))
-    shape, full = tuple(value.shape), tuple(labels.values.shape)
-    if channel_axis is not None and len(shape) == 1 and not abs(shape[0] - full[channel_axis]) > 0:
-        return value[(None,) * channel_axis + (...,) + (None,) * (len(full) - channel_axis - 1)]
-    if broadcasts(shape, full):
-        return value
-    if not shape:
-        return value.reshape((1,) * len(full))
-    raise ValueError(
-        f"{name} has shape {shape}, and the data {full}. It must be a scalar; or a vector, with "
-        "channel_axis to say which axis it runs along; or have the data's rank and each size 1 or "
-        "the data's own, as from moments(..., keepdims=True)"
-    )
+def _unit_of_result(x: Container, mean: Container, std: Container, inverse: bool) -> str | None:
+    if inverse:
+        for each in (x, mean, std):
+            each.refuse_unit()
+        return common_unit([mean, std])
+    for statistic in (mean, std):
+        if statistic.unit != x.unit:
+            raise ValueError(
+                f"x is in {x.unit or 'no unit'}, but {statistic.name} is in "
+                f"{statistic.unit or 'no unit'}: convert all three to one unit, or to plain numbers"
+            )
+    common_unit([x, mean, std])
+    return None

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fastnorm import _core
 from fastnorm._ops.docstrings import documented
 from fastnorm._ops.types import ArrayLike
-from fastnorm._results import Moments, merged
+from fastnorm._results import Moments, merged, undefined_where_empty
 
 
 @documented
@@ -19,7 +19,8 @@ def group_moments(
     Returns
     -------
     Moments
-        Its fields have shape (N, num_groups).
+        Its fields have shape (N, num_groups). Where nothing was counted, the mean and variance
+        are NaN.
 
     Examples
     --------
@@ -29,7 +30,7 @@ def group_moments(
     norm = _core.define(
         "group_norm", x, channel_axis=channel_axis, num_groups=num_groups, mask=mask
     )
-    return norm.moments()
+    return undefined_where_empty(norm.moments())
 
 
 def merge_moments(parts: Iterable[Moments]) -> Moments:
@@ -38,12 +39,13 @@ def merge_moments(parts: Iterable[Moments]) -> Moments:
     Parameters
     ----------
     parts : iterable of Moments
-        One or more, of one shape. They may have any counts, 0 included.
+        One or more, of one shape, or with the same labels in any order. They may have any counts,
+        0 included.
 
     Returns
     -------
     Moments
-        In the library and on the device of the first part.
+        In the library and on the device of the first part, and in the order of its labels.
 
     Examples
     --------

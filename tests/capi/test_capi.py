@@ -219,7 +219,8 @@ def test_moments(norm, masked, layout, dtype, device):
     results = {k: np.full_like(getattr(expected, k), -1) for k in ("count", "mean", "var")}
     succeed(function, **arguments_of(problem) | results)
     for name, result in results.items():
-        assert_same_bits(result, getattr(expected, name), name)
+        # Where nothing was counted, Python gives NaN and C gives 0.
+        assert_same_bits(result, np.where(expected.count, getattr(expected, name), 0), name)
 
 
 @each("norm", ["layer", "rms", "mvn", "add_layer"])

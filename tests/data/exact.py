@@ -29,7 +29,9 @@ def exact_zscore(x, axis=0, ddof=0, nan_policy="propagate", *, mask=True):
         rstd = np.where(count > ddof, rstd, np.nan)
         z = np.where(mask, (x.astype(np.float64) - mean) * rstd, 0)
         is_double = x.dtype.kind in "fiu" and np.result_type(x.dtype, np.float32) == np.float64
-        bound = FLOAT64_BOUND * (1 + abs(mean) * rstd) if is_double else FLOAT32_BOUND
+        # The reference's own mean is rounded, to long double.
+        rounding = 4 * np.finfo(np.longdouble).eps * abs(mean) * rstd
+        bound = FLOAT64_BOUND + rounding if is_double else FLOAT32_BOUND
         return Expected("the z-score", z, bound * (1 + abs(z)))
 
 

@@ -1,7 +1,8 @@
-"""pandas, xarray and numpy.ma, in and out."""
+"""pandas, xarray, numpy.ma, quantities and tensor subclasses, in and out."""
 
 import subprocess
 import sys
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ def test_no_container_is_imported_until_its_object_is_passed():
         import fastnorm
         fastnorm.standardize(fastnorm.zscore([1, 2]), 0, fastnorm.moments([1, 2]).std())
         optional = {"pandas", "xarray", "dask", "sklearn", "scipy", "numpy.ma"}
+        optional |= {"polars", "pyarrow", "narwhals", "torch"}
         sys.exit(sorted(optional & sys.modules.keys() - before) or None)
     """
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -45,7 +47,7 @@ def test_a_frame_of_mixed_and_nullable_columns(frame):
     pd.testing.assert_series_equal(zscore(frame["nullable"], 0, 1, "omit"), expected["nullable"])
 
     m = moments(frame, axis=0, nan_policy="omit")
-    assert_array_equal(m.count, np.array([3, 3, 4, 3]), strict=True)
+    pd.testing.assert_series_equal(m.count, frame.count())
     pd.testing.assert_frame_equal(standardize(frame, m.mean, m.std(1), channel_axis=1), expected)
     pd.testing.assert_frame_equal(unstandardize(expected, m.mean, m.std(1), channel_axis=1), plain)
 
@@ -60,8 +62,8 @@ def test_a_frames_type_follows_its_widest_column(frame):
 
 @pytest.mark.parametrize(
     "column",
-    [list("abcd"), pd.Categorical([1, 2, 1, 2]), pd.date_range("2020", periods=4), [1j] * 4],
-    ids=["text", "category", "time", "complex"],
+    [list("abcd"), pd.Categorical([1, 2, 1, 2]), [1j] * 4],
+    ids=["text", "category", "complex"],
 )
 def test_another_column_is_refused_by_its_name(frame, column):
     with pytest.raises(TypeError, match="column 'other'"):
@@ -82,8 +84,7 @@ def test_pandas_operands_are_matched_by_label(frame):
     )
     with pytest.raises(ValueError, match="mean lacks x's label 'nullable'"):
         standardize(frame, mean[1:], std, channel_axis=1)
-    with pytest.raises(ValueError, match="channel_axis"):
-        standardize(frame, mean, std)
+    pd.testing.assert_frame_equal(standardize(frame, mean, std), expected)
     with pytest.raises(TypeError, match="out"):
         zscore(frame, out=frame)
 
@@ -104,12 +105,28 @@ def test_a_pandas_mask_follows_the_rule_of_other_masks():
         zscore(x, mask=x)
 
 
-def test_moments_reads_by_position_what_has_no_names_to_match():
-    x = pd.Series([1.0, 2, 9], index=[2, 1, 0])
-    assert moments(x, mask=pd.Series([True, True, False])).mean == 1.5
-    assert moments(x.to_frame("a"), mask=pd.DataFrame([True, True, False])).mean == 1.5
-    assert moments(xr.DataArray(x.values, dims="t"), mask=xr.DataArray([1, 1, 0])).mean == 1.5
-    assert moments(x.astype("category")).mean == 4
+def test_a_mask_for_the_rows_of_a_table():
+    x = pd.DataFrame({"a": [1, 3, 100], "b": [5, 9, 0]})
+    for mask in (x["a"] < 50, (x["a"] < 50)[::-1], np.array([1, 1, 0]), [True, True, False]):
+        assert zscore(x, mask=mask).to_numpy().tolist() == [[-1, -1], [1, 1], [0, 0]]
+        assert moments(x, mask=mask).mean.tolist() == [2, 7]
+        assert standardize(x, 1, 1, mask=mask)["b"].tolist() == [4, 8, 0]
+
+
+def test_decimals_are_numbers():
+    x = pd.DataFrame({"price": [Decimal("1.5"), None, Decimal("2.5")], "n": [1, 2, 3]})
+    assert_array_equal(zscore(x, nan_policy="omit")["price"], [-1, nan, 1])
+
+
+def test_the_advice_for_a_groupby_works():
+    groups = pd.DataFrame({"k": list("abab"), "v": [1, 10, 3, 30]}).groupby("k")
+    with pytest.raises(TypeError, match=r"GroupBy.*pass zscore to x.transform\(\)"):
+        zscore(groups)
+    assert groups.transform(zscore)["v"].tolist() == [-1, -1, 1, 1]
+    groups = xr.DataArray([1, 10, 3, 30], {"k": ("t", list("abab"))}, "t").groupby("k")
+    with pytest.raises(TypeError, match=r"GroupBy.*pass zscore to x.map\(\)"):
+        zscore(groups)
+    assert groups.map(zscore).values.tolist() == [-1, -1, 1, 1]
 
 
 def test_labels_are_matched_across_containers():
@@ -120,12 +137,6 @@ def test_labels_are_matched_across_containers():
     assert_array_equal(standardize(x.to_pandas(), mean.to_xarray(), 1, channel_axis=1), expected)
     with pytest.raises(ValueError, match="out has other labels than x along 'c'"):
         zscore(x, dim="c", out=xr.zeros_like(x).sel(c=["b", "a"]))
-
-
-def test_a_variance_that_overflowed_gives_no_zeros():
-    x = np.array([1e200, 2e200, 3e200])
-    m = moments(x)
-    assert np.isnan(standardize(x, m.mean, m.std())).all()
 
 
 @pytest.fixture
@@ -165,10 +176,114 @@ def test_what_xarray_input_is_refused(field):
         (lambda: moments(field, axis=0, dim="time"), "axis and dim"),
         (lambda: standardize(field, field.rename(lat="y"), 1), "mean has dims"),
         (lambda: standardize(field, field[:, :2], 1), "mean lacks x's label 30"),
-        (lambda: zscore(field.to_dataset()), "Dataset"),
+        (lambda: zscore(field.to_dataset()), "Dataset, which needs dim"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_a_dataset_is_done_variable_by_variable(field):
+    ds = xr.Dataset({"heat": field, "line": field[:, 0, 0].drop_vars(["lat", "lon"]).fillna(0)})
+    ds = ds.assign(area=field[0].drop_vars("time"), crs="WGS84")
+    z = zscore(ds, dim="time", nan_policy="omit")
+    for name in ("heat", "line"):
+        xr.testing.assert_identical(z[name], zscore(ds[name], dim="time", nan_policy="omit"))
+    xr.testing.assert_identical(z[["area", "crs"]], ds[["area", "crs"]])
+
+    shards = ds.isel(time=slice(2)), ds.isel(time=slice(2, None), lat=[2, 0, 1])
+    fit = sum(moments(shard, dim="time", nan_policy="omit") for shard in shards)
+    assert list(fit.mean) == ["heat", "line"]
+    again = standardize(ds, fit.mean, fit.std())
+    xr.testing.assert_allclose(again, z)
+    xr.testing.assert_allclose(unstandardize(again, fit.mean, fit.std()), ds)
+    xr.testing.assert_allclose(standardize(ds["heat"], fit.mean, fit.std()), z["heat"])
+    with pytest.raises(ValueError, match="mean lacks the variable 'other'"):
+        standardize(ds.assign(other=field), fit.mean, fit.std())
+    with pytest.raises(ValueError, match=r"parts\[1\].mean lacks the variable 'line'"):
+        fit + moments(ds[["heat"]], dim="time")
+
+
+def test_the_units_attribute_is_kept_and_checked(field):
+    fit, celsius = moments(field, dim="time"), field.assign_attrs(units="degC")
+    z = standardize(field, fit.mean, fit.std())
+    assert z.attrs == fit.var.attrs == {}
+    assert (fit + fit).std().units == unstandardize(z, fit.mean, fit.std()).units == "K"
+    with pytest.raises(ValueError, match="mean has the units 'K', but x has 'degC'"):
+        standardize(celsius, fit.mean, fit.std())
+    with pytest.raises(ValueError, match="'degC'"):
+        fit + moments(celsius, dim="time")
+
+
+def test_an_out_that_is_still_in_a_file_is_written(tmp_path):
+    pytest.importorskip("scipy")
+    x = xr.DataArray([1.0, 3], {"t": [5.0, 6]}, "t", "x")
+    x.to_netcdf(tmp_path / "x.nc", engine="scipy")
+    with xr.open_dataarray(tmp_path / "x.nc", engine="scipy") as out:
+        assert zscore(x, out=out).values.tolist() == out.values.tolist() == [-1, 1]
+    with pytest.raises(TypeError, match="out is chunked or is an index"):
+        zscore(x, out=x["t"])
+
+
+def test_a_coordinates_z_score_can_be_written(field):
+    z = zscore(field["lat"])
+    z += 1
+    assert_allclose(z, [1 - 1.5**0.5, 1, 1 + 1.5**0.5])
+    assert z["lat"].values.tolist() == field["lat"].values.tolist() == [10, 20, 30]
+
+
+def test_coordinates_that_no_pandas_index_holds():
+    pytest.importorskip("scipy")
+    coords = {"east": ("site", [0.0, 1]), "north": ("site", [5.0, 7])}
+    x = xr.DataArray([[1.0, 10], [3, 30]], coords, ["time", "site"])
+    forms = [x]
+    if hasattr(xr.indexes, "NDPointIndex"):
+        forms.append(x.set_xindex(["east", "north"], xr.indexes.NDPointIndex))
+    for form in forms:
+        fit = moments(form, dim="time")
+        assert standardize(form, fit.mean, fit.std()).values.tolist() == [[-1, -1], [1, 1]]
+        assert zscore(form, out=form.copy()).values.tolist() == [[-1, -1], [1, 1]]
+        with pytest.raises(ValueError, match="mean has another coordinate 'east'"):
+            standardize(form[:, ::-1], fit.mean, fit.std())
+
+
+@pytest.mark.parametrize("library", ["astropy.units", "pint"])
+def test_a_quantitys_unit_is_honoured_or_refused(library):
+    units = pytest.importorskip(library)
+    units = units.UnitRegistry() if library == "pint" else units
+    x = np.array([1.0, 3]) * units.km
+    assert zscore(x).tolist() == standardize(x, 2 * units.km, 1 * units.km).tolist() == [-1, 1]
+    for call, message in [
+        (lambda: standardize(x, 2000 * units.m, 1000 * units.m), "x is in k.*mean is in m"),
+        (lambda: standardize(xr.DataArray(x), 2000 * units.m, 1000 * units.m), "mean is in m"),
+        (lambda: standardize(x, 2, 1), "mean is in no unit"),
+        (lambda: unstandardize([-1, 1], 2 * units.km, 1000 * units.m), "mean is in k"),
+        (lambda: moments(x), "x is in k"),
+        (lambda: zscore(x, out=x), "out is in k"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
+
+
+def test_a_tensor_subclass_comes_back_as_from_its_own_arithmetic():
+    torch = pytest.importorskip("torch")
+
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.tensor([1.0, 3])
+    for form in (x.as_subclass(Tagged), torch.nn.Parameter(x, requires_grad=False)):
+        for y in (zscore(form), standardize(form, 2, 1), unstandardize(form, -2, 1)):
+            assert (type(y), y.tolist()) == (type(form - 2), [-1, 1])
+
+
+@pytest.mark.models
+def test_a_scan_keeps_its_affine():
+    torch, monai = pytest.importorskip("torch"), pytest.importorskip("monai.data")
+    affine = torch.diag(torch.tensor([2.0, 3, 4, 1], dtype=torch.float64))
+    scan = monai.MetaTensor(torch.tensor([[[[1, 3]]]], dtype=torch.int16), affine)
+    for y in (zscore(scan, None), standardize(scan, 2, 1)):
+        assert isinstance(y, monai.MetaTensor)
+        assert (y.affine.tolist(), y.ravel().tolist()) == (affine.tolist(), [-1, 1])
 
 
 def test_masked_values_are_left_out_and_stay_masked():

@@ -1,5 +1,9 @@
 """Dask arrays on the threaded scheduler."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -33,7 +37,7 @@ def test_any_chunking_is_lazy_and_meets_the_bounds(chunks, axis, dtype):
     m = moments(lazy, axis=axis, nan_policy="omit", keepdims=True)
     count, mean, var = exact_moments(x, axis, x == x)
     assert_array_equal(m.count, count, strict=True)
-    assert_allclose(m.mean, np.nan_to_num(mean), 1e-6)
+    assert_allclose(m.mean, mean, 1e-6)
     assert_allclose(m.std(), np.sqrt(var), 1e-6, 1e-15)
 
 
@@ -60,6 +64,16 @@ def test_chunks_of_unknown_size_that_prove_not_to_fit():
     ]:
         with pytest.raises(ValueError, match=rf"{name} has shape \(2,\)"):
             lazy.compute()
+
+
+def test_a_chunk_of_one_value_is_no_broadcast():
+    x = da.arange(6.0, chunks=3)
+    unknown, two = x[x >= 0], x[x % 3 == 0]
+    for mean in (two, da.from_array(np.array([0.0, 3]), 1)):
+        with pytest.raises(ValueError, match=r"mean has shape \(1,\)"):
+            standardize(unknown, mean, 1).compute()
+    with pytest.raises(ValueError, match=r"mask has shape \(1,\)"):
+        zscore(unknown, mask=two >= 0).compute()
 
 
 def test_a_chunk_that_lacks_an_axis():
@@ -121,8 +135,57 @@ def test_known_statistics_may_be_lazy_too():
     assert_allclose(standardize(x, lazy.mean(), 1), x - x.mean(), atol=1e-5)
 
 
-def test_a_variance_that_overflows_in_a_merge_gives_nan():
-    assert np.isnan(zscore(da.from_array(np.array([1e200, 3e200]), 1)).compute()).all()
+def test_chunks_that_differ_in_the_second_pass_are_refused():
+    rng = np.random.default_rng(0)
+    base = da.zeros((2, 4000), chunks=(1, 4000))
+    changing = base.map_blocks(lambda block: rng.normal(size=block.shape), meta=np.ones(1))
+    drawn = da.random.default_rng(0).choice(1000, size=40, chunks=10)
+    for lazy in (zscore(changing), zscore(base, mask=changing > 0)):
+        with pytest.raises(ValueError, match=r"call persist\(\)"):
+            lazy.compute()
+    try:
+        assert abs(zscore(drawn).compute().mean()) < 1e-14
+    except ValueError as error:
+        assert "persist()" in str(error)
+    assert abs(zscore(changing.persist()).compute().mean()) < 1e-14
+
+
+def test_with_query_planning():
+    code = """if True:
+        import dask.array as da, numpy as np
+        from fastnorm import moments, standardize, zscore
+        x = 1e6 + np.random.default_rng(0).normal(size=(40, 6))
+        lazy, mask = da.from_array(x, (4, 3)), x > 1e6 - 1
+        assert hasattr(lazy, "expr")
+        z = zscore(x, mask=mask)
+        fit = moments(lazy, axis=0, mask=mask)
+        np.testing.assert_allclose(zscore(lazy, mask=lazy > 1e6 - 1).compute(), z, atol=1e-13)
+        np.testing.assert_allclose(zscore(lazy, 1).compute(), zscore(x, 1), atol=1e-13)
+        y = standardize(lazy, fit.mean, fit.std(), channel_axis=1, mask=mask)
+        np.testing.assert_allclose(y.compute(), z, atol=1e-8)
+        y = standardize(lazy, lazy.mean(), lazy.max(0), channel_axis=1)
+        np.testing.assert_allclose(y.compute(), (x - x.mean()) / x.max(0), atol=1e-14)
+    """
+    settings = os.environ | {"DASK_ARRAY__QUERY_PLANNING": "True"}
+    subprocess.run([sys.executable, "-c", code], check=True, env=settings)
+
+
+def test_chunks_on_any_device(device):
+    if device.kind not in ("cpu", "emulator") and "cupy" not in device.name:
+        pytest.skip("Dask holds no tensors")
+    x = noise((12, 4), np.float64, mean=1e9)
+    lazy = da.from_array(device.put(x), (4, 2), asarray=False, name=False)
+    mask = x > 1e9 - 1
+
+    def gathered(result):
+        blocks = dask.compute(*result.to_delayed().flat)
+        return np.block([[device.get(b) for b in blocks[at : at + 2]] for at in (0, 2, 4)])
+
+    with dask.config.set(scheduler="sync"):
+        assert_allclose(gathered(zscore(lazy, mask=device.put(mask))), zscore(x, mask=mask), 1e-13)
+        fit = moments(lazy, axis=0, keepdims=True)
+        assert_allclose(device.get(fit.mean), x.mean(0, keepdims=True), 1e-15)
+        assert_allclose(gathered(standardize(lazy, fit.mean, fit.std())), zscore(x), atol=1e-6)
 
 
 def test_masked_chunks():

@@ -107,6 +107,43 @@ def test_sparse_input():
     assert_array_equal(ours.fit_transform(x).toarray(), theirs.fit_transform(x).toarray())
 
 
+def test_a_frame_of_sparse_columns():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame(np.eye(4) * 3).astype(pd.SparseDtype(float, 0))
+    ours, theirs = pair(with_mean=False)
+    assert_array_equal(ours.fit_transform(frame).toarray(), theirs.fit_transform(frame).toarray())
+    assert_array_equal(*[each.inverse_transform(frame).toarray() for each in (ours, theirs)])
+
+
+def test_the_fit_of_one_column_undoes_any_number():
+    ours, theirs = (scaler.fit([[1.0], [5]]) for scaler in pair())
+    assert_array_equal(ours.inverse_transform([[0, 1, 2]]), theirs.inverse_transform([[0, 1, 2]]))
+
+
+def test_a_frame_is_scaled_in_place_and_a_read_only_array_is_not():
+    pd = pytest.importorskip("pandas")
+    for scaler in pair(copy=False):
+        frame = pd.DataFrame({"a": [1.0, 3], "b": [0.0, 8]})
+        scaler.fit_transform(frame)
+        assert frame.to_numpy().tolist() == [[-1, -1], [1, 1]]
+        scaler.inverse_transform(frame)
+        scaler.transform(frame)
+        assert frame.to_numpy().tolist() == [[-1, -1], [1, 1]]
+        fixed = np.array([[1.0], [3]])
+        fixed.flags.writeable = False
+        assert scaler.fit_transform(fixed).tolist() == [[-1], [1]]
+
+
+def test_to_sklearn_gives_their_class_with_the_same_fit():
+    x = noise((9, 3))
+    ours = StandardScaler(with_mean=False).fit(x)
+    theirs = ours.to_sklearn()
+    assert (type(theirs), theirs.get_params()) == (preprocessing.StandardScaler, ours.get_params())
+    assert_same_fit(ours, theirs, 0)
+    assert not np.shares_memory(ours.scale_, theirs.scale_)
+    assert_allclose(theirs.transform(x), ours.transform(x), 1e-6)
+
+
 def test_frames_in_and_out():
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame(noise((9, 3), float), list("abcdefghi"), list("xyz"))

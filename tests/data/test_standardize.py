@@ -125,6 +125,24 @@ def test_streamed_rows_may_end_in_half_a_pair_of_vectors(device):
     assert_allclose(y, (x - MEAN[:, None, None]) / STD[:, None, None], 1e-15)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_masked_positions_give_0_and_the_others_keep_their_bits(device, dtype):
+    x, mask = noise((5, 37), gaps=0.2), noise((5, 1), seed=1) > 3
+    x[:, 0] = np.inf
+    for function, _ in WAYS:
+        whole = device.get(function(device.put(x), 3, 2, dtype=dtype))
+        y = device.get(function(device.put(x), 3, 2, dtype=dtype, mask=device.put(mask)))
+        assert_array_equal(y.astype(float), np.where(mask, whole.astype(float), 0))
+
+
+def test_a_float_out_sets_the_results_type(device):
+    x = device.put(np.array([1.0, 3]))
+    for function in (zscore, lambda x, out: standardize(x, 2, 1, out=out)):
+        out = device.put(np.zeros(2, np.float16))
+        assert function(x, out=out) is out
+        assert device.get(out).tolist() == [-1, 1]
+
+
 def test_special_values(device):
     x = device.put(np.float32([7, 7, 7, nan, 3e38]))
     mean, std = np.array([5, nan, 5, 5, -3e38]), np.array([0, 1, nan, 1, 3e38])
@@ -213,7 +231,10 @@ def test_tensors():
         ({"order": "A"}, ValueError, "order"),
         ({"dtype": np.uint8}, TypeError, "dtype"),
         ({"out": np.ones((3, 2))}, ValueError, "out"),
-        ({"out": np.ones((3, 3), np.float32)}, (TypeError, ValueError), "out"),
+        ({"out": np.ones((3, 3), np.float32), "dtype": "f8"}, TypeError, "out"),
+        ({"out": np.ones((3, 3), int)}, TypeError, "out"),
+        ({"mask": np.ones(3, bool)}, ValueError, "mask"),
+        ({"mask": np.ones((3, 3))}, TypeError, "mask"),
         ({"out": np.broadcast_to(0.0, (3, 3))}, ValueError, "out"),
         ({"out": [[0.0] * 3] * 3}, TypeError, "out"),
     ],

@@ -1,6 +1,8 @@
 """zscore, and the additions to moments and Moments, on plain arrays."""
 
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -151,6 +153,30 @@ def test_moments_add_up():
     assert pickle.loads(pickle.dumps(total)).nbytes == 3 * 3 * 8
     with pytest.raises(TypeError):
         total + 1
+
+
+def test_shards_are_freed_as_they_are_summed():
+    gc.disable()  # A cycle would wait for the collector.
+    try:
+        total = first = moments(noise((2, 3)), axis=0)
+        watched = weakref.ref(first.mean)
+        total = sum([total, moments(noise((2, 3)), axis=0)])
+        del first
+        assert watched() is None
+    finally:
+        gc.enable()
+
+
+def test_nothing_counted_gives_nan_and_is_ignored(device):
+    x, valid = device.put(np.array([[1.0, 3], [5, 7]])), device.put(np.array([[1], [0]], bool))
+    part = moments(x, axis=1, mask=valid)
+    grouped = fastnorm.group_moments(x, 1, mask=valid)
+    for found in (part, part + part, grouped):
+        assert_array_equal(device.get(found.mean).ravel(), [2, nan])
+        assert_array_equal(device.get(found.var).ravel(), [1, nan])
+    assert device.get((part + moments(x, axis=1)).mean).tolist() == [2, 6]
+    y = fastnorm.mvn(x, axis=1, moments=part, eps=0)
+    assert device.get(y).tolist() == [[-1, 1], [0, 0]]
 
 
 def test_std_is_nan_without_enough_values():

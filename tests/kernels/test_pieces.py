@@ -34,8 +34,9 @@ def check_moments(moments, exact, device):
     moments = on_host(moments, device)
     np.testing.assert_array_equal(moments.count, exact.count.astype(np.int64), strict=True)
     assert moments.mean.dtype == moments.var.dtype == F64
-    exact.mean.check(moments.mean)
-    exact.var.check(moments.var)
+    for field, expected in ((moments.mean, exact.mean), (moments.var, exact.var)):
+        assert np.isnan(field[moments.count == 0]).all()
+        expected.check(np.where(moments.count == 0, 0, field))
 
 
 def shards(array, axis, device):
@@ -63,10 +64,11 @@ def test_moments_over_any_axes(layout, dtype, x, device):
             check_moments(moments, reference.group_moments(values, groups, mask=mask), device)
 
 
-def test_moments_of_nothing_are_all_zero(device):
+def test_moments_of_nothing_are_nan(device):
     empty = fastnorm.moments(device.put(np.empty((0, 3), F32)), axis=0)
     for moments in (empty, fastnorm.merge_moments([empty, empty])):
-        assert [a.tolist() for a in vars(on_host(moments, device)).values()] == [[0, 0, 0]] * 3
+        fields = list(vars(on_host(moments, device)).values())
+        np.testing.assert_array_equal(fields, [[0] * 3, [np.nan] * 3, [np.nan] * 3])
 
 
 def test_a_thousand_parts_merge_without_drift(device):

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 CANNOT_RUN = ("<!-- needs a GPU -->", "<!-- fragment -->")
-OPTIONAL = ("torch", "ml_dtypes", "pandas", "sklearn", "xarray", "distributed")
+OPTIONAL = ("torch", "ml_dtypes", "pandas", "polars", "sklearn", "xarray", "distributed")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

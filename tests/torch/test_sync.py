@@ -190,7 +190,8 @@ def test_many_ranks_merge_as_one_batch_with_empty_ones_among_them(spread):
     torch.manual_seed(0)
     shards = [1e6 + 0.1 + spread * torch.randn(rank % 7, 4).double() for rank in range(64)]
     parts = [fastnorm.moments(shard, axis=0) for shard in shards]
-    merged = merge_stacked(torch.stack([torch.stack([p.count, p.mean, p.var]) for p in parts]))
+    messages = torch.stack([torch.stack([p.count, p.mean, p.var]) for p in parts])
+    merged = merge_stacked(messages.nan_to_num())  # An empty rank sends zeros.
     whole = fastnorm.moments(torch.cat(shards), axis=0)
     assert_close(merged.count, whole.count)
     assert_close(merged.mean, whole.mean, rtol=1e-15 * spread, atol=0)

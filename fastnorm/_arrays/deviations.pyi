@@ -1,3 +1,0 @@
-from typing import Any
-
-def deviations(count: object, var: object, ddof: float) -> Any: ...

@@ -1,0 +1,22 @@
+"""What 64-bit integers lose on their way to float64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastnorm._arrays.views import view
+from fastnorm._codes import DType
+
+WIDE_INTEGERS = ("int64", "uint64")
+LOW_BITS = 2**11 - 1  # Without these, any of them fits the 53 bits of a float64.
+
+
+def remainder_of(integers: Any) -> Any:
+    """``integers - float64(integers)``, exactly, in float64."""
+    array = view(integers, "x")
+    with array.library.activate(array.device):
+        low = array.obj & LOW_BITS
+        high, rounded, low = (
+            array.library.cast(part, DType.FLOAT64) for part in (array.obj ^ low, array.obj, low)
+        )
+        return (high - rounded) + low

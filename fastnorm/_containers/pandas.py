@@ -1,0 +1,126 @@
+"""pandas Series and DataFrames."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy
+import pandas
+
+from fastnorm import _checks
+from fastnorm._containers.base import COLUMNS, ROWS, Axis
+from fastnorm._containers.tables import Table
+
+# The key in `attrs` of statistics with one entry for each row. Their labels may be the columns'.
+BY_ROW = "fastnorm_by_row"
+
+
+class Pandas(Table):
+    def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
+        self.obj, self.name, self.by_row = obj, name, BY_ROW in obj.attrs
+        index = obj.index
+        if obj.ndim == 1:
+            self.axes = (Axis(index.name, ROWS if self.by_row else None, index),)
+        else:
+            columns = obj.columns
+            self.axes = (
+                Axis(index.name, ROWS, index, len(index) == 1 and not self.by_row),
+                Axis(
+                    columns.name, COLUMNS, columns, len(columns) == 1 and (is_mask or self.by_row)
+                ),
+            )
+        dtypes = obj.dtypes.tolist() if obj.ndim == 2 else [obj.dtype]
+        self.values = self._flags(dtypes) if is_mask else self._numbers(dtypes)
+
+    def _flags(self, dtypes: list[Any]) -> Any:
+        """NA is false."""
+        for dtype in set(dtypes):
+            _checks.mask(_stored_type(dtype) if dtype.kind in "biuf" else "not numeric", (), ())
+        return self.obj.to_numpy(bool, na_value=False)
+
+    def _numbers(self, dtypes: list[Any]) -> Any:
+        """One array, with NaN for NA. It is a view where the columns lie in one block."""
+        table, distinct = self.obj, set(dtypes)
+        if any(dtype.kind not in "biuf" for dtype in distinct):
+            self.values = self._converted(dtypes)
+        elif len(distinct) == 1 and isinstance(dtypes[0], numpy.dtype):
+            return table.to_numpy()
+        else:
+            widest = numpy.result_type(numpy.float32, *map(_stored_type, distinct))
+            self.values = table.to_numpy(widest, na_value=numpy.nan)
+        if any(map(_is_wide, distinct)):
+            self.note_rounding(partial(_wholes, table))
+        return self.values
+
+    def _converted(self, dtypes: list[Any]) -> Any:
+        """Column by column, for times and decimals."""
+        values = numpy.empty((len(self.obj), len(dtypes)), order="F")
+        for at, column in enumerate(_columns(self.obj)):
+            place = f"column {column.name!r} of {self.name}" if self.obj.ndim == 2 else self.name
+            if column.dtype.kind in "mM":
+                values[:, at] = numpy.where(column.isna(), numpy.nan, _ticks(column))
+                if self.unit is None:
+                    self.note_times(column.dtype, len(set(dtypes)) == 1, place)
+            elif column.dtype.kind in "biuf" or _holds_decimals(column):
+                values[:, at] = column.to_numpy(numpy.float64, na_value=numpy.nan)
+            else:
+                advice = "convert it with astype(float), or select_dtypes('number') to leave it out"
+                self.refuse_type(column.dtype, place, advice)
+        return values.reshape(self.obj.shape)
+
+    def restore(self, result: Any, out: Any = None, unit: str | None = None) -> Any:
+        x = self.obj
+        if x.ndim == 1:
+            restored = pandas.Series(result, x.index, name=x.name, copy=False)
+        else:
+            restored = pandas.DataFrame(result, x.index, x.columns, copy=False)
+        return _marked(restored) if self.by_row else restored
+
+    def statistic(self, field: Any, reduced: tuple[int, ...], keepdims: bool) -> Any:
+        x = self.obj
+        if not reduced:
+            return self.restore(field)
+        if reduced == (1,):
+            return _marked(
+                (pandas.DataFrame if keepdims else pandas.Series)(field, x.index, copy=False)
+            )
+        if keepdims:
+            return pandas.DataFrame(field, columns=x.columns, copy=False)
+        return pandas.Series(field, x.columns, copy=False)
+
+
+def _marked(statistic: Any) -> Any:
+    statistic.attrs[BY_ROW] = True
+    return statistic
+
+
+def _stored_type(dtype: Any) -> Any:
+    """Of a nullable, Arrow or sparse column."""
+    return getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+
+
+def _is_wide(dtype: Any) -> bool:
+    return dtype.kind in "mM" or (dtype.kind in "iu" and _stored_type(dtype).itemsize == 8)
+
+
+def _columns(table: Any) -> Iterator[Any]:
+    return iter([table]) if table.ndim == 1 else (column for _, column in table.items())
+
+
+def _holds_decimals(column: Any) -> bool:
+    return bool(pandas.api.types.infer_dtype(column) == "decimal")
+
+
+def _ticks(times: Any) -> Any:
+    kind = pandas.DatetimeIndex if times.dtype.kind == "M" else pandas.TimedeltaIndex
+    return kind(times).asi8
+
+
+def _wholes(table: Any) -> Iterator[tuple[int, Any]]:
+    for at, column in enumerate(_columns(table)):
+        if column.dtype.kind in "mM":
+            yield at, _ticks(column)
+        elif _is_wide(column.dtype):
+            yield at, column.to_numpy(_stored_type(column.dtype), na_value=0)

@@ -1,0 +1,87 @@
+"""Reads the arguments that go with x: its axes, a mask and known statistics."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from fastnorm import _checks
+from fastnorm._containers import Container, Sample, is_dataset, is_lazy, opened
+from fastnorm._containers.base import ROWS
+from fastnorm._containers.matching import arrangement
+from fastnorm._data import plain
+from fastnorm._data.options import Axes
+
+
+def holder_of(x: Container) -> Any:
+    return _dask() if is_lazy(x.values) else plain
+
+
+@cache
+def _dask() -> Any:
+    return import_module("fastnorm._data.dask")
+
+
+def reduced_axes(x: Container, axis: Any, dim: Any) -> Axes:
+    axes = _checks.axes(axis if dim is None else x.axes_named(dim), "axis", x.values.ndim)
+    if x.mixes_units and 1 in axes:
+        raise TypeError(f"x is partly in {x.unit}, so its columns cannot be pooled")
+    return axes
+
+
+def operand(x: Container, given: Any, name: str) -> Container:
+    """Of a Dataset, it is the variable with x's name."""
+    if is_dataset(given) and x.is_labelled and not x.is_table:
+        given = import_module("fastnorm._containers.datasets").variable(given, x.obj.name, name)
+    return opened(given, name, name == "mask")
+
+
+def mask_for(x: Container, given: Any) -> Any:
+    """With x's rank. A vector goes with a table's rows."""
+    if given is None:
+        return None
+    own = operand(x, given, "mask")
+    mask = _loaded(x, own, False)
+    if own.is_labelled and x.is_labelled:
+        mask = arrangement(own, x, vector_role=ROWS)(mask)
+    elif x.is_table and (mask.ndim, x.values.ndim) == (1, 2):
+        mask = mask[:, None]
+    _checks.mask(own.unit or mask.dtype, mask.shape, x.values.shape)
+    return mask
+
+
+def statistic_for(x: Container, own: Container, channel_axis: int | None) -> Sample:
+    """With x's rank."""
+
+    def by_position(values: Any) -> Any:
+        return _with_rank(values, own.name, x.values.shape, channel_axis)
+
+    is_matched = own.is_labelled and x.is_labelled
+    arranged = arrangement(own, x, channel_axis) if is_matched else by_position
+    remainder = own.remainder
+    values = arranged(_loaded(x, own, math.nan))
+    return Sample(values, remainder=remainder and (lambda: arranged(remainder())))
+
+
+def _loaded(x: Container, own: Container, missing: float) -> Any:
+    """It stays lazy only beside a lazy x."""
+    if is_lazy(own.values) and not is_lazy(x.values):
+        own = opened(own.values.compute(), own.name)
+    return own.filled(missing)
+
+
+def _with_rank(values: Any, name: str, full: Any, channel_axis: int | None) -> Any:
+    shape, full = tuple(values.shape), tuple(full)
+    if channel_axis is not None and len(shape) == 1 and not abs(shape[0] - full[channel_axis]) > 0:
+        return values[(None,) * channel_axis + (...,) + (None,) * (len(full) - channel_axis - 1)]
+    if _checks.broadcasts(shape, full):
+        return values
+    if not shape:
+        return values[(None,) * len(full)]
+    raise ValueError(
+        f"{name} has shape {shape}, and the data {full}. It must be a scalar; or a vector, with "
+        "channel_axis to say which axis it runs along; or have the data's rank and each size 1 or "
+        "the data's own, as from moments(..., keepdims=True)"
+    )
