@@ -5,7 +5,7 @@ labels back on a result. `matching.py` alone compares two sets of labels. A libr
 only once one of its objects is passed.
 """
 
-from fastnorm._containers.base import Container, Sample, is_dataset, is_lazy
+from fastnorm._containers.base import Container, Sample, is_dataset
 from fastnorm._containers.kinds import opened
 
-__all__ = ["Container", "Sample", "is_dataset", "is_lazy", "opened"]
+__all__ = ["Container", "Sample", "is_dataset", "opened"]

@@ -20,7 +20,7 @@ def is_dataset(obj: object) -> bool:
     return isinstance(obj, getattr(sys.modules.get("xarray"), "Dataset", ()))
 
 
-def is_lazy(obj: object) -> bool:
+def _is_dask(obj: object) -> bool:
     return isinstance(obj, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
@@ -46,6 +46,7 @@ class Container:
     axes: tuple[Axis, ...] = ()
     is_labelled = False
     is_table = False
+    is_lazy = False  # `values` is a Dask array.
     # Finds what `values` lost, if they were rounded from 64-bit integers.
     remainder: Callable[[], Any] | None = None
     unit: str | None = None  # of a quantity or a time: no result can be given it
@@ -64,7 +65,8 @@ class Container:
             return obj
         self.unit = unit_of(obj)
         obj = getattr(obj, "magnitude", obj)  # pint's
-        if is_lazy(obj):
+        if _is_dask(obj):
+            self.is_lazy = True
             return obj
         if getattr(getattr(obj, "dtype", None), "tz", None) and hasattr(obj, "to_numpy"):
             obj = obj.to_numpy(obj.dtype.base)  # NumPy would make objects of pandas' zoned times.
@@ -113,7 +115,7 @@ class Container:
 
 def unit_of(obj: Any) -> str | None:
     """Of an array of times, or of a quantity of astropy, pint or their like."""
-    obj = obj._meta if is_lazy(obj) else obj
+    obj = obj._meta if _is_dask(obj) else obj
     if getattr(getattr(obj, "dtype", None), "kind", None) in ("m", "M"):
         return str(obj.dtype)
     unit = getattr(obj, "unit", getattr(obj, "units", None))

@@ -48,9 +48,12 @@ def _in_order_of(first: Container, field: Container) -> Any:
     values = field.filled(math.nan)
     if field is first or not field.is_labelled:
         return values
-    if len(field.axes) == len(first.axes) == 1 and field.is_table and first.is_table:  # noqa: SIM102
-        if field.axes[0].role != first.axes[0].role:
-            raise ValueError(f"only one of {first.name} and {field.name} has an entry for each row")
+    if len(field.axes) != len(first.axes):
+        shapes = f"{values.shape}, but {first.name} has {first.values.shape}"
+        raise ValueError(f"{field.name} has shape {shapes}")
+    is_series = field.is_table and first.is_table and len(field.axes) == 1
+    if is_series and field.axes[0].role != first.axes[0].role:
+        raise ValueError(f"only one of {first.name} and {field.name} has an entry for each row")
     # The other way round too, so that a label which only `field` has is not dropped.
     arrangement(first, field)
     return arrangement(field, first)(values)

@@ -13,9 +13,8 @@ from fastnorm._containers.base import Container
 READ = [
     ("pandas", ("DataFrame", "Series"), "pandas", "Pandas"),
     ("xarray", ("DataArray", "Variable"), "xarray", "Xarray"),
-    ("polars", ("DataFrame", "Series"), "narwhals", "Columnar"),
-    ("pyarrow", ("Table", "ChunkedArray"), "narwhals", "Columnar"),
-    ("pyarrow", ("RecordBatch", "Array"), "narwhals", "ArrowChunk"),
+    ("polars", ("DataFrame", "Series"), "polars", "Polars"),
+    ("pyarrow", ("Table", "RecordBatch", "ChunkedArray", "Array"), "arrow", "Arrow"),
     ("numpy.ma", ("MaskedArray",), "masked", "Masked"),
     ("torch", ("Tensor",), "tensors", "Tensor"),
 ]
@@ -26,7 +25,11 @@ REFUSED = [
     ("xarray", ("DataTree",), "one of its Datasets, or use its map_over_datasets()"),
     ("xarray", ("Dataset",), "one of its variables"),
     ("pandas.api.typing", ("DataFrameGroupBy", "SeriesGroupBy"), "zscore to {}.transform()"),
-    ("polars.dataframe.group_by", ("GroupBy",), "zscore to {}.map_groups()"),
+    (
+        "polars.dataframe.group_by",
+        ("GroupBy",),
+        "`lambda group: group.with_columns(zscore(group[columns]))` to {}.map_groups()",
+    ),
     ("xarray.core.groupby", ("GroupBy",), "zscore to {}.map()"),
 ]
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy
 from numpy import ma
 
+from fastnorm._arrays.rounding import WIDE_INTEGERS, remainder_of
 from fastnorm._containers.base import Container, Sample, with_valid
 
 
@@ -14,6 +16,8 @@ class Masked(Container):
     def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
         self.obj, self.name = obj, name
         self.values = self.array_in(ma.getdata(obj))
+        if obj.dtype.name in WIDE_INTEGERS:  # `filled` rounds them.
+            self.remainder = partial(remainder_of, self.values)
 
     def sample(self, mask: Any, nan_policy: str) -> Sample:
         if self.obj.mask is not ma.nomask:

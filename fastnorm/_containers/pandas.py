@@ -66,7 +66,9 @@ class Pandas(Table):
             elif column.dtype.kind in "biuf" or _holds_decimals(column):
                 values[:, at] = column.to_numpy(numpy.float64, na_value=numpy.nan)
             else:
-                advice = "convert it with astype(float), or select_dtypes('number') to leave it out"
+                advice = "convert it with astype(float)"
+                if self.obj.ndim == 2:
+                    advice += ", or leave it out with select_dtypes('number')"
                 self.refuse_type(column.dtype, place, advice)
         return values.reshape(self.obj.shape)
 

@@ -29,7 +29,7 @@ class Table(Container):
         raise NotImplementedError
 
     def refuse_type(self, dtype: object, place: str, advice: str) -> NoReturn:
-        raise TypeError(f"{place} is {dtype}, but must hold real numbers: {advice}")
+        raise TypeError(f"{place} is {dtype}, but must hold numbers or times: {advice}")
 
     def note_times(self, time_type: object, is_only_type: bool, place: str) -> None:
         self.unit = f"{time_type}, in {place}" if place != self.name else str(time_type)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
 from fastnorm import _checks
-from fastnorm._containers import Container, Sample, is_dataset, is_lazy, opened
+from fastnorm._containers import Container, Sample, is_dataset, opened
 from fastnorm._containers.base import ROWS
 from fastnorm._containers.matching import arrangement
 from fastnorm._data import plain
@@ -16,7 +17,7 @@ from fastnorm._data.options import Axes
 
 
 def holder_of(x: Container) -> Any:
-    return _dask() if is_lazy(x.values) else plain
+    return _dask() if x.is_lazy else plain
 
 
 @cache
@@ -33,7 +34,7 @@ def reduced_axes(x: Container, axis: Any, dim: Any) -> Axes:
 
 def operand(x: Container, given: Any, name: str) -> Container:
     """Of a Dataset, it is the variable with x's name."""
-    if is_dataset(given) and x.is_labelled and not x.is_table:
+    if x.is_labelled and not x.is_table and is_dataset(given):
         given = import_module("fastnorm._containers.datasets").variable(given, x.obj.name, name)
     return opened(given, name, name == "mask")
 
@@ -54,12 +55,11 @@ def mask_for(x: Container, given: Any) -> Any:
 
 def statistic_for(x: Container, own: Container, channel_axis: int | None) -> Sample:
     """With x's rank."""
-
-    def by_position(values: Any) -> Any:
-        return _with_rank(values, own.name, x.values.shape, channel_axis)
-
-    is_matched = own.is_labelled and x.is_labelled
-    arranged = arrangement(own, x, channel_axis) if is_matched else by_position
+    arranged: Callable[[Any], Any]
+    if own.is_labelled and x.is_labelled:
+        arranged = arrangement(own, x, channel_axis)
+    else:
+        arranged = partial(_with_rank, own.name, x.values.shape, channel_axis)
     remainder = own.remainder
     values = arranged(_loaded(x, own, math.nan))
     return Sample(values, remainder=remainder and (lambda: arranged(remainder())))
@@ -67,12 +67,12 @@ def statistic_for(x: Container, own: Container, channel_axis: int | None) -> Sam
 
 def _loaded(x: Container, own: Container, missing: float) -> Any:
     """It stays lazy only beside a lazy x."""
-    if is_lazy(own.values) and not is_lazy(x.values):
+    if own.is_lazy and not x.is_lazy:
         own = opened(own.values.compute(), own.name)
     return own.filled(missing)
 
 
-def _with_rank(values: Any, name: str, full: Any, channel_axis: int | None) -> Any:
+def _with_rank(name: str, full: Any, channel_axis: int | None, values: Any) -> Any:
     shape, full = tuple(values.shape), tuple(full)
     if channel_axis is not None and len(shape) == 1 and not abs(shape[0] - full[channel_axis]) > 0:
         return values[(None,) * channel_axis + (...,) + (None,) * (len(full) - channel_axis - 1)]

@@ -49,7 +49,9 @@ def zscore(sample: Sample, options: Scoring, out: Any = None) -> Any:
         refuse_nan(sample, options.axes)
     if x.float_type is not FLOAT64:
         return normalize(sample, options, out)
-    if out is not None and library_of(out) and share_elements(x, view(out, "out")):
+    if out is x.obj or (
+        out is not None and library_of(out) and share_elements(x, view(out, "out"))
+    ):
         return _zscore_over_x(sample, options, out)
     y, stats = normalize(sample, options, out, stats=True)
     mean, rstd = stats.mean, stats.rstd

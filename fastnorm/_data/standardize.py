@@ -186,5 +186,6 @@ def _unit_of_result(x: Container, mean: Container, std: Container, inverse: bool
                 f"x is in {x.unit or 'no unit'}, but {statistic.name} is in "
                 f"{statistic.unit or 'no unit'}: convert all three to one unit, or to plain numbers"
             )
-    common_unit([x, mean, std])
+    if mean.stated_unit or std.stated_unit:
+        common_unit([x, mean, std])
     return None

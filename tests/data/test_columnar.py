@@ -87,12 +87,21 @@ def test_dates_and_what_is_refused(table):
     for call, message in [
         (lambda: zscore(table({"a": [1, 3], "name": ["x", "y"]})), "column 'name' of x is String"),
         (lambda: moments(table({"day": days})), "column 'day'"),
+        (lambda: zscore(pl.Series([2**100], dtype=pl.Int128)), "x is Int128"),
         (lambda: zscore(x, out=x), "out"),
         (lambda: zscore(x, mask=table({"a": [1.0, 0]})), "mask is Float64"),
         (lambda: zscore(pl.LazyFrame({"a": [1]})), r"x.collect\(\)"),
     ]:
         with pytest.raises(TypeError, match=message):
             call()
+
+
+def test_the_advice_for_a_groupby_works():
+    groups, columns = pl.DataFrame({"k": ["a", "a"], "v": [1, 3]}).group_by("k"), ["v"]
+    with pytest.raises(TypeError, match=r"group.with_columns\(zscore\(group\[columns\]\)\)"):
+        zscore(groups)
+    z = groups.map_groups(lambda group: group.with_columns(zscore(group[columns])))
+    assert lists(z) == {"k": ["a", "a"], "v": [-1, 1]}
 
 
 def test_types_and_the_smallest_tables():

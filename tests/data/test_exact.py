@@ -216,4 +216,5 @@ def test_large_integers_and_an_integer_mean(device):
         assert device.get(standardize(x, mean, 100)).tolist() == [-1, 0, 1]
     assert device.get(standardize(x, float(EPOCH), 100)).tolist() == [0, 1, 2]
     assert device.get(standardize(device.put(np.array([float(EPOCH)])), EPOCH + 1, 1)) == -1
+    assert device.get(standardize(x, np.ma.array([EPOCH + 100]), 100)).tolist() == [-1, 0, 1]
     assert_allclose(device.get(moments(x).std()), 100 / EDGE, 1e-15)

@@ -1,14 +1,14 @@
-"""polars and Arrow tables and columns, through Narwhals."""
+"""Tables and columns with nulls of their own, which are read through Narwhals.
+
+Each library's file builds its results, since an expression of Narwhals' takes 0.5 ms a column.
+"""
 
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
-
-import numpy
 
 from fastnorm import _checks
 from fastnorm._containers.base import COLUMNS, ROWS, Axis, Sample, with_valid
@@ -56,8 +56,9 @@ class Columnar(Table):
         kinds = {dtype.base_type() for dtype in distinct}
         if not all(map(_is_number, distinct)):
             frame = self._with_ticks(schema, len(distinct) == 1)
-        float_type = nw.Float32 if kinds <= NARROW else nw.Float64
-        self.floats = frame if kinds <= {float_type} else _as_floats(frame, float_type)
+        self.floats = frame
+        if kinds not in ({nw.Float32}, {nw.Float64}):
+            self.floats = nw.from_native(self.as_floats(frame, kinds <= NARROW))
         filled = (
             self.floats.select(nw.all().fill_null(math.nan)) if self.with_nulls else self.floats
         )
@@ -76,15 +77,11 @@ class Columnar(Table):
                 if self.unit is None:
                     self.note_times(dtype, is_one_type, place)
             elif not _is_number(dtype) and self.frame[column].null_count() < len(self.frame):
-                self.refuse_type(dtype, place, "cast it, or select the other columns")
+                self.refuse_type(dtype, place, "cast it to Float64, or leave it out")
         return self.frame.with_columns(ticks)
 
     def _array(self, frame: Any) -> Any:
-        if self.is_column or not frame.implementation.is_pyarrow():
-            return frame[:, 0].to_numpy() if self.is_column else frame.to_numpy()
-        # Narwhals would interleave Arrow's columns, which takes three times as long.
-        columns = [column.to_numpy() for column in frame.iter_columns()]
-        return numpy.stack(columns).T if columns else numpy.empty(frame.shape)
+        return frame[:, 0].to_numpy() if self.is_column else self.matrix(frame)
 
     def sample(self, mask: Any, nan_policy: str) -> Sample:
         """Unless x holds NaN as well, to omit NaN is to leave out just the nulls."""
@@ -96,55 +93,31 @@ class Columnar(Table):
         return super().sample(mask, nan_policy)
 
     def restore(self, result: Any, out: Any = None, unit: str | None = None) -> Any:
-        frame = self._frame_of(result.reshape(self.frame.shape))
-        frame = frame.with_columns(
-            nw.when(~self.frame[column].is_null()).then(nw.col(column)).alias(column)
-            for column in self.with_nulls
+        return self.built(
+            result.reshape(self.frame.shape), self.names, self.with_nulls, self.is_column
         )
-        return self._native(frame[:, 0] if self.is_column else frame)
 
     def statistic(self, field: Any, reduced: tuple[int, ...], keepdims: bool) -> Any:
         if reduced == (1,):
-            column = nw.new_series("", field.ravel(), backend=self.frame.implementation)
-            return self._native(column)
-        frame = self._frame_of(field.reshape(1 if reduced else len(field), len(self.names)))
-        return self._native(frame[:, 0] if self.is_column else frame)
+            return self.built(field.reshape(len(field), 1), [""], [], True)
+        shape = (1, len(self.names)) if reduced else self.frame.shape
+        return self.built(field.reshape(shape), self.names, [], self.is_column)
 
-    def _frame_of(self, array: Any) -> Any:
-        columns = dict(zip(self.names, array.T, strict=True))
-        return nw.from_dict(columns, backend=self.frame.implementation)
+    def as_floats(self, frame: Any, is_narrow: bool) -> Any:
+        return frame.select(nw.all().cast(nw.Float32 if is_narrow else nw.Float64))
 
-    def _native(self, result: Any) -> Any:
-        return result.to_native()
+    def matrix(self, frame: Any) -> Any:
+        """Of columns of one type, with no nulls."""
+        return frame.to_numpy()
 
-
-class ArrowChunk(Columnar):
-    """A RecordBatch or an Array, which Narwhals reads only as one chunk of a table or a column."""
-
-    def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
-        pyarrow = sys.modules["pyarrow"]
-        is_array = isinstance(obj, pyarrow.Array)
-        super().__init__((pyarrow.chunked_array if is_array else pyarrow.table)(obj), name, is_mask)
-
-    def _native(self, result: Any) -> Any:
-        if isinstance(result, nw.Series):
-            return result.to_native().combine_chunks()
-        columns = [column.combine_chunks() for column in result.to_native().columns]
-        return sys.modules["pyarrow"].record_batch(columns, names=result.columns)
+    def built(self, matrix: Any, names: list[str], with_nulls: list[str], is_column: bool) -> Any:
+        """A table, or its one column. Those named in `with_nulls` are null where x's are."""
+        raise NotImplementedError
 
 
 def _is_number(dtype: Any) -> bool:
-    return bool(dtype.is_numeric() or dtype == nw.Boolean)
-
-
-def _as_floats(frame: Any, float_type: Any) -> Any:
-    if not frame.implementation.is_pyarrow():
-        return frame.select(nw.all().cast(float_type))
-    # Narwhals' cast is Arrow's safe one, which refuses to round a large integer.
-    pyarrow, table = sys.modules["pyarrow"], frame.to_native()
-    wanted = pyarrow.float32() if float_type == nw.Float32 else pyarrow.float64()
-    schema = pyarrow.schema([(column, wanted) for column in table.column_names])
-    return nw.from_native(table.cast(schema, safe=False))
+    """128-bit integers are not, since they could lose all that sets them apart."""
+    return dtype == nw.Boolean or (dtype.is_numeric() and dtype not in (nw.Int128, nw.UInt128))
 
 
 def _wholes(frame: Any) -> Iterator[tuple[int, Any]]:
