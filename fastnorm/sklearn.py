@@ -17,6 +17,7 @@ from sklearn.utils.validation import (
 )
 
 from fastnorm import Moments, moments, standardize, unstandardize
+from fastnorm._results import LEAST_VARIANCE
 
 __all__ = ["StandardScaler"]
 
@@ -122,8 +123,8 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         self.mean_ = mean if self.with_mean or self.with_std else None
         self.var_ = self.scale_ = None
         if self.with_std:
-            # scikit-learn's rule: a variance that rounding could explain counts as none.
-            noise = count * _EPSILON * var + (count * mean * _EPSILON) ** 2
+            # scikit-learn's rule: a variance that rounding or underflow hides counts as none.
+            noise = count * _EPSILON * var + (count * mean * _EPSILON) ** 2 + LEAST_VARIANCE
             self.var_, self.scale_ = var, numpy.where(var <= noise, 1.0, numpy.sqrt(var))
         return table
 

@@ -26,8 +26,7 @@ class Arrow(Columnar):
 
     def matrix(self, frame: Any) -> Any:
         """Narwhals would interleave the columns, which takes three times as long."""
-        columns = [column.to_numpy() for column in frame.to_native().columns]
-        return numpy.stack(columns).T if columns else numpy.empty(frame.shape)
+        return numpy.stack([column.to_numpy() for column in frame.to_native().columns]).T
 
     def built(self, matrix: Any, names: list[str], with_nulls: list[str], is_column: bool) -> Any:
         source = self.frame.to_native()

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy
+
 from fastnorm import _checks
 from fastnorm._containers.base import COLUMNS, ROWS, Axis, Sample, with_valid
 from fastnorm._containers.tables import Table
@@ -81,6 +83,8 @@ class Columnar(Table):
         return self.frame.with_columns(ticks)
 
     def _array(self, frame: Any) -> Any:
+        if not self.names:
+            return numpy.empty(frame.shape)
         return frame[:, 0].to_numpy() if self.is_column else self.matrix(frame)
 
     def sample(self, mask: Any, nan_policy: str) -> Sample:

@@ -30,6 +30,8 @@ REFUSED = [
         ("GroupBy",),
         "`lambda group: group.with_columns(zscore(group[columns]))` to {}.map_groups()",
     ),
+    ("pandas.api.typing", ("Resampler",), "zscore to {}.transform()"),
+    ("pyarrow", ("TableGroupBy",), "each group's rows as a table"),
     ("xarray.core.groupby", ("GroupBy",), "zscore to {}.map()"),
 ]
 

@@ -61,7 +61,8 @@ def test_random_tables(dtype, tolerance, with_mean, with_std):
 
 def test_a_column_that_varies_only_by_rounding_is_constant():
     x = 0.3 + np.spacing(0.3) * (np.arange(100) % 2)[:, None]
-    assert [scaler.fit(x).scale_[0] for scaler in pair()] == [1, 1]
+    for table in (x, [[1e-200], [3e-200]]):
+        assert [scaler.fit(table).scale_[0] for scaler in pair()] == [1, 1]
 
 
 @pytest.mark.parametrize("weights", [None, 2.0, 0.37])
