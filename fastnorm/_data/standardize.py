@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Options(TypedDict, total=False):
+class RescaleOptions(TypedDict, total=False):
     channel_axis: int | None
     mask: ArrayLike
     dtype: object
@@ -25,11 +25,11 @@ class Options(TypedDict, total=False):
 
 @overload
 def standardize(
-    x: Array[Kind], mean: ArrayLike, std: ArrayLike, **options: Unpack[Options]
+    x: Array[Kind], mean: ArrayLike, std: ArrayLike, **options: Unpack[RescaleOptions]
 ) -> Kind: ...
 @overload
 def standardize(
-    x: ArrayLike, mean: ArrayLike, std: ArrayLike, **options: Unpack[Options]
+    x: ArrayLike, mean: ArrayLike, std: ArrayLike, **options: Unpack[RescaleOptions]
 ) -> Any: ...
 def standardize(
     x: ArrayLike,
@@ -89,11 +89,11 @@ def standardize(
 
 @overload
 def unstandardize(
-    y: Array[Kind], mean: ArrayLike, std: ArrayLike, **options: Unpack[Options]
+    y: Array[Kind], mean: ArrayLike, std: ArrayLike, **options: Unpack[RescaleOptions]
 ) -> Kind: ...
 @overload
 def unstandardize(
-    y: ArrayLike, mean: ArrayLike, std: ArrayLike, **options: Unpack[Options]
+    y: ArrayLike, mean: ArrayLike, std: ArrayLike, **options: Unpack[RescaleOptions]
 ) -> Any: ...
 def unstandardize(
     y: ArrayLike,
