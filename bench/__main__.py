@@ -28,7 +28,6 @@ SUITES = {
     "models": "real models: time in norms after fastnorm.torch.convert, and memory saved",
     "compiled": "blocks of models under torch.compile, before and after convert",
     "gpu": "the GPU kernels (needs a device)",
-    "gpu_costs": "what the GPU back end costs the host, and what can be counted of its kernels",
     "charts": "draw the saved results of rows and accuracy",
 }
 UNTIMED = ("accuracy", "charts")

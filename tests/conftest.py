@@ -21,6 +21,7 @@ MARKERS = {
     "large": "too much data for a slow device, such as the GPU emulator",
     "huge": "gigabytes of data; runs only with --huge",
     "cpu_only": "takes `device`, but concerns the CPU alone",
+    "gpu_only": "takes `device`, but concerns the GPU kernels alone",
 }
 
 FEW_CASES = 8  # A test with fewer runs whole on every device.
@@ -63,6 +64,8 @@ def chosen_devices(config):
 
 def suits(device, test):
     if device.kind != "cpu" and test.get_closest_marker("cpu_only"):
+        return False
+    if device.kind not in ("emulator", "cuda") and test.get_closest_marker("gpu_only"):
         return False
     return not (device.slow and any(map(test.get_closest_marker, ("large", "huge"))))
 

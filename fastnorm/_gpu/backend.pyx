@@ -92,10 +92,9 @@ cdef int queue_here(Launch* launches, int count, void* call, View x) except -1:
     for i in range(count):
         launch = &launches[i]
         arguments[0], arguments[1] = call, &launch.walk
-        shared_bytes = 3 * 8 * launch.block_x * launch.block_y  # `exchange` of kernels/team.cuh
         driver.launchKernel(
-            handles[i], launch.blocks, 1, 1, launch.block_x, launch.block_y, 1, shared_bytes,
-            stream, <uintptr_t>arguments, 0,
+            handles[i], launch.blocks, 1, 1, launch.block_x, launch.block_y, 1,
+            launch.shared_bytes, stream, <uintptr_t>arguments, 0,
         )
     return 0
 

@@ -1,4 +1,4 @@
-"""Turns a variant into a loaded kernel. CuPy compiles it on first use and keeps it on disk."""
+"""Turns a variant into a loaded kernel, which is compiled on first use."""
 
 from __future__ import annotations
 
@@ -8,36 +8,46 @@ from importlib import resources
 from typing import Any
 
 from fastnorm._arrays.ndarrays import CUDA_ADVICE, import_cupy
+from fastnorm._gpu.disk_cache import kept_on_disk
 
 FILES = (
     "call",
+    "range",
     "memory",
     "team",
     "walk",
     "activation",
     "moments",
+    "statistic",
     "forward",
     "backward",
     "rescale",
 )
-# That must fit a multiprocessor together, which leaves each 64, 128, 168 or 255 registers.
-RESIDENT_THREADS = (1024, 512, 384, 256)
+# That must fit a multiprocessor together, which leaves each 64, 80, 128, 168 or 255 registers.
+RESIDENT_THREADS = (1024, 768, 512, 384, 256)
 
 
 @cache
 def kernel_source() -> str:
-    """All the kernels in one string, since CuPy's cache does not look inside included files."""
+    """All the kernels in one string, which is then all that a cache's key needs."""
     folder = resources.files("fastnorm._gpu") / "kernels"
     return "".join(
         f'#line 1 "{name}.cuh"\n{(folder / f"{name}.cuh").read_text("utf-8")}' for name in FILES
     )
 
 
+def most_resident(name: str, constants: Mapping[str, int]) -> int:
+    """Where to start. Each try that spills costs a compilation, and most kernels would."""
+    if name == "chunk_moments<float>" and constants["columns"]:
+        return 1024  # Its narrow loads need the most threads to keep the memory busy.
+    if name == "forward_held<float>" and constants["packs"] * constants["width"] <= 24:
+        return 768
+    return 512
+
+
 def sources_of(name: str, constants: Mapping[str, int]) -> Iterator[str]:
     """The variant with ever more registers for each thread. The first that spills none is used."""
-    # Narrow loads need the most threads to keep the memory busy. Other kernels rarely fit so few.
-    is_narrow = name.startswith("chunk_moments") and constants["columns"]
-    steps = RESIDENT_THREADS[0 if is_narrow else 1 :]
+    steps = RESIDENT_THREADS[RESIDENT_THREADS.index(most_resident(name, constants)) :]
     for resident in sorted({max(step // constants["threads"], 1) for step in steps}, reverse=True):
         values = "".join(f"{key} = {value}, " for key, value in constants.items())
         declared = f"[[maybe_unused]] constexpr int {values}resident = {resident};"
@@ -60,12 +70,31 @@ def compiler_options() -> tuple[str, ...]:
     return "-std=c++17", "--fmad=false", f"-I{headers}"
 
 
+def machine_code(source: str, name: str) -> tuple[str, bytes]:
+    """The kernel's symbol, and its module for the current device.
+
+    A `RawModule` would be compiled to flush float32 subnormals to zero, whatever its options.
+    """
+    cuda, options = import_cupy().cuda, compiler_options()
+
+    def compile_it() -> bytes:
+        code, symbols = cuda.compiler.compile_using_nvrtc(source, options, name_expressions=[name])
+        return b"%s %s" % (symbols[name].encode(), code)
+
+    key = (source, name, options, cuda.nvrtc.getVersion(), cuda.Device().compute_capability)
+    symbol, _, code = kept_on_disk(key, compile_it).partition(b" ")
+    return symbol.decode(), code
+
+
 def load(name: str, constants: Mapping[str, int]) -> Any:
     """A `cupy.cuda.Function` on the current device."""
-    cupy = import_cupy()
+    cuda = import_cupy().cuda
+    local_bytes = cuda.driver.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
     for source in sources_of(name, constants):
-        module = cupy.RawModule(code=source, options=compiler_options(), name_expressions=[name])
-        kernel = module.get_function(name)
-        if kernel.local_size_bytes == 0:
+        symbol, code = machine_code(source, name)
+        module = cuda.Module()
+        module.load(code)
+        function = module.get_function(symbol)
+        if not cuda.driver.funcGetAttribute(local_bytes, function.ptr):
             break
-    return kernel.kernel
+    return function

@@ -24,6 +24,7 @@ cdef struct Options:
     int x, y, residual, total, dy, dtotal, dx, weight, bias, partials
     int masked, centred, scaling, activation, frozen, skips_nan
     int given  # statistics in a forward call, sums in a backward one
+    int running  # statistics are updated
     int corrected  # ddof is not 0
     int aligned  # every full-size array starts at a multiple of 16 bytes
     int aligned_small  # and so do the weight, the bias and the mask
@@ -32,8 +33,8 @@ cdef struct Options:
 cdef Options NO_OPTIONS = Options(
     x=ABSENT, y=ABSENT, residual=ABSENT, total=ABSENT, dy=ABSENT, dtotal=ABSENT, dx=ABSENT,
     weight=ABSENT, bias=ABSENT, partials=ABSENT, masked=False, centred=True, scaling=0,
-    activation=0, frozen=False, skips_nan=False, given=False, corrected=False, aligned=True,
-    aligned_small=True,
+    activation=0, frozen=False, skips_nan=False, given=False, running=False, corrected=False,
+    aligned=True, aligned_small=True,
 )
 
 
@@ -60,14 +61,16 @@ cdef struct DeviceWalk:
     DeviceDimension cell[5]
     DeviceDimension item[5]
     Divisor jobs_per_chunk
-    Index jobs, items, chunk_items, teams, rounds, plane, extent
+    Index jobs, items, chunk_items
+    unsigned int teams, rounds
+    Index plane, extent
     double* partials
     double* projections
 
 
 cdef struct Launch:
     Variant variant
-    Index blocks, block_x, block_y
+    Index blocks, block_x, block_y, shared_bytes
     DeviceWalk walk
 
 
@@ -92,6 +95,8 @@ cdef void describe_walk(Launch* launch, const Walk* walk) noexcept:
     launch.variant.layout, launch.blocks = layout_of(walk), blocks(walk)
     launch.block_x = walk.threads // walk.members if walk.interleaved else walk.members
     launch.block_y = walk.threads // launch.block_x
+    # `exchange` of kernels/team.cuh
+    launch.shared_bytes = 8 * max(4 * walk.threads, 16 * launch.block_x * walk.columns)
     describe_space(to.cell, &walk.cells)
     describe_space(to.item, &walk.items)
     to.jobs_per_chunk = divisor(jobs_per_chunk(walk))

@@ -11,9 +11,6 @@ cdef enum:
     UNWEIGHTED = 1 << WEIGHT
     ROWS = REDUCED | 1 << OPERANDS  # only the level that _call.pxd calls `row`
 
-cdef enum:
-    MOMENT_PLANES = 4
-
 
 cdef struct Plan:
     Launch launches[4]
@@ -52,7 +49,8 @@ cdef void read_options(Plan* plan, const Call* call) noexcept:
         masked=call.mask != NULL, centred=call.centred != 0, scaling=call.scaling,
         activation=call.activation, frozen=call.frozen and not call.given_dy,
         skips_nan=call.skips_nan != 0, given=call.given_var.data != NULL or call.given_dy != NULL,
-        corrected=call.ddof != 0, aligned=addresses % 16 == 0,
+        running=call.running_mean.data != NULL, corrected=call.ddof != 0,
+        aligned=addresses % 16 == 0,
         aligned_small=(
             <uintptr_t>call.weight.data | <uintptr_t>call.bias.data | <uintptr_t>call.mask
         ) % 16 == 0,
@@ -106,9 +104,9 @@ cdef bint held(const Plan* plan, Walk* walk, Index values) noexcept:
     return hold(walk, plan.widest, values)
 
 
-cdef Walk streamed(const Plan* plan, int items, Index values, bint narrow=False) noexcept:
+cdef Walk streamed(const Plan* plan, int items, Index values, Purpose purpose) noexcept:
     cdef Walk walk = divided(plan, &plan.levels, items)
-    stream(&walk, plan.widest, values, narrow)
+    stream(&walk, plan.widest, values, purpose)
     return walk
 
 
@@ -161,33 +159,36 @@ cdef Walk over_statistics(const Plan* plan, const Space* partials) noexcept:
 
 cdef void plan_forward(Plan* plan, const Call* call) noexcept:
     begin(plan, call)
-    cdef Options options = plan.options, merging = NO_OPTIONS, loading = options
+    cdef Options options = plan.options, merging = NO_OPTIONS, loading
     cdef int items = streaming_items(plan)
     cdef Walk walk
     merging.centred, merging.scaling = options.centred, options.scaling
     merging.given, merging.corrected = options.given, options.corrected
+    merging.running = options.running
     if options.given or plan.is_empty:
         if plan.statistics and (
             call.mean or call.var or call.rstd or call.count or call.running_mean.data
         ):
             add(plan, MERGE_MOMENTS, over_statistics(plan, NULL), merging)
         if not plan.is_empty and (call.y.data or call.total.data):
-            add(plan, NORMALIZE, streamed(plan, items, plan.values), options)
+            options.running = False
+            add(plan, NORMALIZE, streamed(plan, items, plan.values, FOR_Y), options)
         return
     if held_doubly(plan, &walk) or held(plan, &walk, plan.values):
         add(plan, FORWARD_HELD, walk, options)
         return
 
-    # Each of a thread's columns costs it eight registers and a float64 merge, so it takes few.
-    walk = streamed(plan, items, plan.values, True)
-    cdef Space partials = partials_of(plan, &walk, items, MOMENT_PLANES)
+    options.running = False
+    loading = options
+    walk = streamed(plan, items, plan.values, FOR_MOMENTS)
+    cdef Space partials = partials_of(plan, &walk, items, 5 if plan.in_double else 3)  # PivotSums
     loading.y = loading.weight = loading.bias = ABSENT
     loading.activation = IDENTITY
     add(plan, CHUNK_MOMENTS, walk, loading)
     add(plan, MERGE_MOMENTS, over_statistics(plan, &partials), merging)
     if call.y.data:
         options.residual, plan.passes_statistics = ABSENT, True
-        add(plan, NORMALIZE, streamed(plan, items, plan.values), options)
+        add(plan, NORMALIZE, streamed(plan, items, plan.values, FOR_Y), options)
 
 
 cdef bint held_doubly(const Plan* plan, Walk* walk) noexcept:
@@ -198,9 +199,11 @@ cdef bint held_doubly(const Plan* plan, Walk* walk) noexcept:
 
 
 cdef void plan_requantize(Plan* plan, const Call* call) noexcept:
+    cdef Walk walk
     begin(plan, call, 16)
     if not plan.is_empty:
-        add(plan, REQUANTIZE, streamed(plan, streaming_items(plan), 2 * plan.values), plan.options)
+        walk = streamed(plan, streaming_items(plan), 2 * plan.values, FOR_Y)
+        add(plan, REQUANTIZE, walk, plan.options)
 
 
 cdef void plan_backward(Plan* plan, const Call* call) noexcept:
@@ -237,7 +240,7 @@ cdef Index sum_planes(const Plan* plan) noexcept:
 cdef Options summing(const Plan* plan) noexcept:
     cdef Options options = plan.options
     options.dx = options.dtotal = ABSENT
-    options.given = options.frozen = False
+    options.given = False
     return options
 
 
@@ -254,7 +257,7 @@ cdef void merge_parameters(Plan* plan, Space partials, int dtype) noexcept:
 
 
 cdef void plan_parameter_pass(Plan* plan, Options options) noexcept:
-    cdef Walk walk = streamed(plan, UNWEIGHTED, plan.values // 2)
+    cdef Walk walk = streamed(plan, UNWEIGHTED, plan.values // 2, FOR_SUMS)
     cdef Space partials = partials_of(plan, &walk, UNWEIGHTED, sum_planes(plan))
     add(plan, CHUNK_SUMS, walk, options)
     merge_parameters(plan, partials, FLOAT64)
@@ -288,7 +291,7 @@ cdef void plan_streamed_backward(Plan* plan, bint parameters, bint counts) noexc
     cdef int items = streaming_items(plan)
     if plan.run >= tuning.run_packs * plan.widest:
         items = REDUCED | UNWEIGHTED  # Each channel of a group is a cell, so one pass serves all.
-    cdef Walk walk = streamed(plan, items, plan.values // 2)
+    cdef Walk walk = streamed(plan, items, plan.values // 2, FOR_SUMS)
     cdef bint weight_moves = varies(&walk.items, WEIGHT)
     cdef bint projects = options.dx != ABSENT and not options.frozen
     cdef bint sums_wanted = (projects and not options.given) or (counts and options.masked)
@@ -309,4 +312,4 @@ cdef void plan_streamed_backward(Plan* plan, bint parameters, bint counts) noexc
     if parameters and weight_moves:
         plan_parameter_pass(plan, options)  # which writes dx on its way
     elif options.dx != ABSENT:
-        add(plan, INPUT_GRADIENT, walk, options)
+        add(plan, INPUT_GRADIENT, streamed(plan, items, plan.values // 2, FOR_DX), options)

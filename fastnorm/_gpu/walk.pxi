@@ -11,6 +11,9 @@ ctypedef Py_ssize_t Index
 cdef enum:
     DATA, STATISTIC, WEIGHT, MASK, OPERANDS
 
+cdef enum Purpose:
+    FOR_MOMENTS, FOR_Y, FOR_SUMS, FOR_DX
+
 cdef enum:
     WARP = 32
     MOST_PACKS = 16
@@ -24,6 +27,7 @@ cdef struct Tuning:
     Index stream_threads    # in a block that loops over a chunk
     Index least_tiles       # that a thread takes from a chunk
     Index most_tiles
+    Index moment_tiles      # the longest float32 chain in a thread's moments
     Index column_items      # the fewest that repay a thread for setting up and merging a column
     Index busy_blocks       # enough to fill a device
     Index resident_threads  # that a large device runs at once, with 128 registers each
@@ -34,8 +38,8 @@ cdef struct Tuning:
 
 cdef Tuning tuning = Tuning(
     values=32, least_threads=128, held_threads=512, stream_threads=256, least_tiles=2,
-    most_tiles=128, column_items=16, busy_blocks=1024, resident_threads=65536, run_packs=16,
-    least_rows=8, most_rounds=32,
+    most_tiles=128, moment_tiles=16, column_items=16, busy_blocks=1024, resident_threads=65536,
+    run_packs=16, least_rows=8, most_rounds=32,
 )
 
 
@@ -55,7 +59,8 @@ cdef struct Walk:
     Index chunk_items  # 0 if a cell is never cut
     bint interleaved, columns
     # A model fixes the length of a row of features, so a kernel may be built for that length.
-    # Images and sequences come in all sizes, which must share a few kernels.
+    # Images and sequences come in all sizes, which must share a few kernels. Over columns, nearly
+    # all sizes get the same block in a forward pass, so that is tailored too.
     bint tailored
 
 
@@ -67,6 +72,7 @@ cdef struct Layout:
     int whole  # no tile passes the end of its job
     int packs, width, cell_rank, item_rank
     int moving, spread, packed  # a bit for each operand
+    int cells_still  # over columns, a bit for each dimension and operand whose stride is 0
 
 
 cdef inline Index ceil_div(Index a, Index b) noexcept:
@@ -162,10 +168,10 @@ cdef Layout layout_of(const Walk* walk) noexcept:
         threads=walk.threads, members=walk.members, teams=walk.threads // walk.members,
         interleaved=walk.interleaved, columns=walk.columns, chunked=walk.chunk_items != 0,
         whole=is_whole(walk), packs=walk.packs, width=walk.width, cell_rank=walk.cells.rank,
-        item_rank=walk.items.rank, moving=0, spread=0, packed=0,
+        item_rank=walk.items.rank, moving=0, spread=0, packed=0, cells_still=0,
     )
     cdef Space along = walk.cells if walk.columns else walk.items  # what a pack can cross
-    cdef int operand
+    cdef int operand, d
     if not walk.tailored:
         layout.threads = max(power_of_two(walk.threads), tuning.stream_threads)
         layout.members = layout.teams = 0
@@ -177,6 +183,8 @@ cdef Layout layout_of(const Walk* walk) noexcept:
         layout.spread |= varies(&along, operand) << operand
         if along.of[0].stride[operand] == 1 and dense_volume(&along, operand) == volume(&along):
             layout.packed |= 1 << operand
+        for d in range(walk.cells.rank if walk.columns else 0):
+            layout.cells_still |= (not walk.cells.of[d].stride[operand]) << d * OPERANDS + operand
     return layout
 
 
@@ -223,24 +231,29 @@ cdef bint hold(Walk* walk, Index widest, Index values) noexcept:
     return walk.members * abreast <= tuning.held_threads // (1 if walk.packs <= 8 else 2)
 
 
-cdef void stream(Walk* walk, Index widest, Index values, bint narrow=False) noexcept:
+cdef void stream(Walk* walk, Index widest, Index values, Purpose purpose) noexcept:
     """Cells cut into chunks, with packs along whichever is innermost in memory.
 
-    If that is the cells, a `narrow` walk gives a thread two columns, and twice the rows.
+    Each of a thread's columns costs it registers, so for dx it takes at most four. Moments also
+    cost a merge: a thread takes half the columns and twice the rows, in a block of half the warps.
     """
+    cdef bint for_moments = purpose == FOR_MOMENTS
+    cdef Index most_columns = min(widest, 4) if purpose == FOR_DX else widest
     cdef Index count = volume(&walk.items), least_tiles = tuning.least_tiles
     cdef Index strips = 1, line, abreast, tiles
     walk.threads = tuning.stream_threads
     walk.interleaved = walk.columns = walk.cells.rank and walk.cells.of[0].stride[DATA] == 1
     if walk.columns:
         line = dense_volume(&walk.cells, DATA)
-        walk.width, walk.tailored = common_power(2 if narrow else widest, line), False
+        walk.width = common_power(max(widest // 2, 2) if for_moments else most_columns, line)
+        walk.threads = max(walk.threads // (1 + for_moments), WARP)
+        walk.tailored = for_moments or purpose == FOR_Y
         walk.packs = min(max(values // walk.width, 1), 8, power_of_two(count))
         # A block reads 128 bytes of each row, or all of a row that is not much longer.
         strips, abreast = line // walk.width, min(8 * widest // walk.width, WARP)
         if strips <= min(2 * abreast, WARP):
             abreast = power_of_two(strips)
-        least_tiles = max(least_tiles, (1 + narrow) * tuning.column_items // walk.packs)
+        least_tiles = max(least_tiles, (1 + for_moments) * tuning.column_items // walk.packs)
         walk.members = power_of_two(ceil_div(count, walk.packs * least_tiles))
         walk.members = min(walk.members, walk.threads // abreast)
     else:
@@ -253,6 +266,8 @@ cdef void stream(Walk* walk, Index widest, Index values, bint narrow=False) noex
 
     tiles = ceil_div(count, walk.packs * walk.members) * ceil_div(strips, teams(walk))
     tiles = min(max(ceil_div(tiles, tuning.busy_blocks), least_tiles), tuning.most_tiles)
+    if for_moments:
+        tiles = min(tiles, tuning.moment_tiles)
     walk.chunk_items = tiles * tile_items(walk)
     if strips <= teams(walk):
         walk.idle_teams = teams(walk) % strips

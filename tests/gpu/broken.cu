@@ -30,5 +30,3 @@ __global__ void fill_shared(float* y) { exchange[threadIdx.x] = y[0]; }
 __global__ void copy_pack(float* y, long long offset) {
   *reinterpret_cast<uint4*>(y) = *reinterpret_cast<const uint4*>(y + offset);
 }
-
-__global__ void double_up(float* y) { y[threadIdx.x] *= 2; }

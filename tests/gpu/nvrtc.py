@@ -1,18 +1,29 @@
-"""Compiles a variant as CuPy would for a device, without one."""
+"""Compiles a variant as fastnorm does for a device, without one, and reads its machine code."""
 
+import io
 import re
+import subprocess
+import tempfile
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from importlib import metadata
+from typing import NamedTuple
 
 from fastnorm._gpu import compiler
 
-# What CuPy adds to a RawModule's own options.
-CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
+
+class Instruction(NamedTuple):
+    opcode: str
+    target: int | None  # the index of the instruction that a conditional branch goes to
+
+    @property
+    def is_float64(self):
+        return bool(re.match(r"D(ADD|MUL|FMA|SETP|MNMX)|\S*(F64|64H)", self.opcode))
 
 
 @dataclass(frozen=True)
 class Compiled:
-    ptx: str
+    cubin: bytes
     log: str
 
     def figure(self, pattern):
@@ -27,26 +38,47 @@ class Compiled:
         """Spills, and any array that did not stay in registers."""
         return self.figure(r"(\d+) bytes (?:stack frame|spill)")
 
-    def access_sizes(self, instruction):
-        """The bytes that each global "ld" or "st" moves."""
-        accesses = re.findall(rf"\b{instruction}\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", self.ptx)
-        return [int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses]
+    @cached_property
+    def listing(self):
+        (tool,) = [f.locate() for f in metadata.files("nvidia-cuda-nvdisasm") if f.match("bin/*")]
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(self.cubin + b"\0")  # CuPy drops the last byte, as if it ended a string.
+            file.flush()
+            return subprocess.check_output([tool, "--print-code", file.name], text=True)
+
+    @cached_property
+    def instructions(self):
+        """Up to the last exit. After it come only the subroutines for rare operands."""
+        labels, found = {}, []
+        for line in self.listing.splitlines():
+            if label := re.match(r"(\.L_x_\d+):", line):
+                labels[label[1]] = len(found)
+            elif text := re.match(r"\s+/\*\w+\*/\s+(@\S+\s+)?([\w.]+)(?:.*\((\.L_x_\d+))?", line):
+                guard, opcode, label = text.groups()
+                found.append((opcode, label if guard or opcode == "BRA.U" else None))
+        end = max(i for i, (opcode, _) in enumerate(found) if opcode == "EXIT") + 1
+        return [
+            Instruction(opcode, labels[label] if label and "BRA" in opcode else None)
+            for opcode, label in found[:end]
+        ]
+
+    def having(self, pattern):
+        return [each.opcode for each in self.instructions if re.match(pattern, each.opcode)]
+
+    def access_sizes(self, opcode):
+        """The bytes that each "LDG" or "STG" moves."""
+        widths = [re.search(r"\.[US]?(\d+)", name) for name in self.having(opcode)]
+        return [int(width[1]) // 8 if width else 4 for width in widths]
 
 
 def compile_source(source, name, architecture):
-    from cupy.cuda import nvrtc
+    from cupy.cuda.compiler import compile_using_nvrtc
 
-    options = [*compiler.compiler_options(), *CUPY_OPTIONS, f"-arch={architecture}"]
-    program = nvrtc.createProgram(source, "kernels.cu", [], [])
-    try:
-        nvrtc.addNameExpression(program, name)
-        try:
-            nvrtc.compileProgram(program, [*options, "--ptxas-options=-v"])
-        except nvrtc.NVRTCError as error:
-            raise AssertionError(nvrtc.getProgramLog(program)) from error
-        return Compiled(nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program))
-    finally:
-        nvrtc.destroyProgram(program)
+    options, log = (*compiler.compiler_options(), "--ptxas-options=-v"), io.StringIO()
+    cubin, _ = compile_using_nvrtc(
+        source, options, architecture.removeprefix("sm_"), name_expressions=[name], log_stream=log
+    )
+    return Compiled(cubin, log.getvalue())
 
 
 @cache

@@ -16,8 +16,10 @@ from fastnorm import _codes
 from fastnorm._arrays.ndarrays import CuPy
 from fastnorm._gpu import backend, compiler
 from fastnorm._gpu.compiler import load
+from fastnorm._gpu.disk_cache import kept_on_disk
 from tests.gpu.devices import Emulated, RealTorch, gpu_count, in_native_order
 from tests.gpu.emulator import driver
+from tests.gpu.nvrtc import Compiled
 from tests.support.inputs import F16, FLOATS
 from tests.support.problems import each, make
 
@@ -237,16 +239,39 @@ def test_cupy_compiles_loads_and_launches(emulated, monkeypatch):
     assert {type(f) for f in backend.functions.values()} == {emulated.xp.cuda.Function}
 
 
+@pytest.mark.usefixtures("cupy")
+def test_what_a_device_is_given_keeps_subnormals(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    source = "template <class T> __global__ void square(T* x) { *x *= *x; }"
+    for _ in ("compiled", "from the disk"):
+        symbol, code = compiler.machine_code(source, "square<float>")
+        assert symbol == "_Z6squareIfEvPT_"
+        assert Compiled(code, "").having("FMUL") == ["FMUL"]  # and not FMUL.FTZ
+
+
+def test_a_kernel_is_compiled_once_unless_its_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUPY_CACHE_IN_MEMORY", raising=False)
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "new"))
+    make_it = mock.Mock(return_value=b"code")
+    assert [kept_on_disk("a", make_it), kept_on_disk("a", make_it)] == [b"code"] * 2
+    assert make_it.call_count == 1
+    (file,) = (tmp_path / "new").iterdir()
+    for damaged in (b"", file.read_bytes()[:-1]):
+        file.write_bytes(damaged)
+        assert kept_on_disk("a", make_it) == b"code"
+    assert kept_on_disk("b", lambda: b"other") == b"other"
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(file / "cannot be made"))
+    assert kept_on_disk("a", make_it) == b"code"
+    assert make_it.call_count == 4
+
+
 @pytest.mark.parametrize(("spills", "resident"), [([0], 4), ([8, 0], 3), ([64, 8, 8], 2)])
 def test_a_kernel_that_spills_gets_more_registers(spills, resident, cupy, monkeypatch):
-    sizes = iter(spills)
-
-    def raw_module(*, code, **_):
-        kernel = SimpleNamespace(kernel=code, local_size_bytes=next(sizes))
-        return SimpleNamespace(get_function=lambda name: kernel)
-
-    monkeypatch.setattr(cupy, "RawModule", raw_module)
-    assert f"resident = {resident};" in load("normalize<float>", {"threads": 128})
+    machine_code = mock.Mock(return_value=("symbol", b"code"))
+    monkeypatch.setattr(compiler, "machine_code", machine_code)
+    monkeypatch.setattr(cupy.cuda.driver, "funcGetAttribute", mock.Mock(side_effect=spills))
+    load("normalize<float>", {"threads": 128})
+    assert f"resident = {resident};" in machine_code.call_args.args[0]
 
 
 @each("dtype", [*FLOATS, np.dtype(bool), np.dtype(np.uint16), np.dtype(">f4")])

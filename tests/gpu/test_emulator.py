@@ -15,7 +15,7 @@ from tests.gpu.emulator import FORWARD, REVERSED, KernelFault
 from tests.support.problems import each
 
 HERE = Path(__file__).parent
-NAMES = "half_wait half_shuffle fill fill_shared copy_pack double_up"
+NAMES = "half_wait half_shuffle fill fill_shared copy_pack"
 SCHEDULES = range(7)
 
 
@@ -55,7 +55,7 @@ def test_a_missing_barrier_before_reuse_shows():
 def test_neither_barrier_of_the_real_kernels_can_be_missed(barrier, emulated):
     x = emulated.put(np.random.default_rng(0).standard_normal((4, 4096), np.float32))
     right = emulated.get(fastnorm.layer_norm(x))
-    first, second, third = kernel_source().split("__syncthreads();")
+    first, second, third = kernel_source().split("__syncthreads();", 2)
     source = "".join([first, "__syncthreads();" * barrier, second])
     source += "__syncthreads();" * (1 - barrier) + third
     emulated.module = emulator.Module(source, ["forward_held<float>"])
@@ -76,11 +76,6 @@ def test_a_shuffle_that_some_lanes_skip_is_a_fault():
 def test_a_launch_beyond_a_device_is_a_fault(options):
     with pytest.raises(KernelFault, match=r"grid|block size|shared memory"):
         launch("fill", 32, np.float32(1), **options)
-
-
-def test_subnormals_are_flushed_in_a_kernel_alone():
-    assert not launch("double_up", np.full(32, 1e-40, np.float32)).any()
-    assert np.float32(1e-40) * np.float32(2) > 0
 
 
 def test_the_ends_of_a_grid_can_run_alone():

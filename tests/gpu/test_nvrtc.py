@@ -1,7 +1,5 @@
 """The kernels as NVRTC compiles them. This guards speed; it does not measure it."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -33,7 +31,7 @@ def pytest_generate_tests(metafunc):
     """A kernel takes up to a second to compile, so most of the grid waits for --grid."""
     grid = metafunc.config.getoption("--grid")
     if "architecture" in metafunc.fixturenames:
-        metafunc.parametrize("architecture", ["sm_80", "sm_90"] if grid else ["sm_90"])
+        metafunc.parametrize("architecture", ["sm_80", "sm_90", "sm_120"] if grid else ["sm_90"])
     if "float_type" in metafunc.fixturenames:
         metafunc.parametrize("float_type", [F16, BF16, F32, F64] if grid else [BF16, F32], ids=str)
 
@@ -55,15 +53,15 @@ def check(kernels, architecture, vectors=True):
         compiled = compile_kernel(kernel, architecture)
         assert compiled.local_bytes == 0, kernel
         assert "warning" not in compiled.log
-        assert not re.search(r"\b(atom|red)\.", compiled.ptx), kernel
+        assert not compiled.having(r"ATOM|RED\b|REDG"), kernel
         if not vectors or kernel.kind.startswith("merge"):
             continue
-        is_narrow = kernel.kind == "chunk_moments" and kernel.columns  # two values of each row
-        size = {0: 4, 1: 4, 2: 8, 3: 16}[kernel.x] if is_narrow else 16
+        narrow = {"chunk_moments": (8, 8, 8, 16), "input_gradient": (8, 8, 16, 16)}  # by x's type
+        size = narrow[kernel.kind][kernel.x] if kernel.columns and kernel.kind in narrow else 16
         inputs = 1 + sum(t != ABSENT for t in (kernel.dy, kernel.residual, kernel.dtotal))
         outputs = sum(t != ABSENT for t in (kernel.y, kernel.dx, kernel.residual))
-        assert compiled.access_sizes("ld").count(size) >= inputs * kernel.packs, kernel
-        assert compiled.access_sizes("st").count(size) >= outputs * kernel.packs, kernel
+        assert compiled.access_sizes("LDG").count(size) >= inputs * kernel.packs, kernel
+        assert compiled.access_sizes("STG").count(size) >= outputs * kernel.packs, kernel
 
 
 def test_the_regimes_reach_every_kernel():
@@ -105,7 +103,7 @@ def test_integer_input(dtype, architecture):
     """A pack fills 16 bytes of y."""
     kernels = forward("longest_held", dtype) + forward("columns", dtype)
     check(kernels, architecture, vectors=False)
-    loads = compile_kernel(kernels[0], architecture).access_sizes("ld")
+    loads = compile_kernel(kernels[0], architecture).access_sizes("LDG")
     assert loads.count(4 * np.dtype(dtype).itemsize) >= kernels[0].packs
 
 
@@ -117,7 +115,7 @@ def test_the_int8_kernel_moves_16_bytes_and_rounds_twice(last, dtype, architectu
     factors, made = launches_of(norm.requantize, scale, scale, (0.0, 1.0), 1.0)
     check([factors.kernel], architecture, vectors=False)
     check([made.kernel], architecture)
-    assert "fma." not in compile_kernel(made.kernel, architecture).ptx
+    assert not compile_kernel(made.kernel, architecture).having("FFMA")
 
 
 @each("regime", ["longest_held", "columns"])
@@ -143,7 +141,22 @@ def test_only_the_unaligned_arrays_get_narrow_accesses(architecture):
     check([made.kernel], architecture)
     (made,) = launches_of(fastnorm.layer_norm, blank((8, 8192), F32, skip=1), weight)
     compiled = compile_kernel(made.kernel, architecture)
-    assert max(compiled.access_sizes("ld") + compiled.access_sizes("st")) < 16
+    assert max(compiled.access_sizes("LDG") + compiled.access_sizes("STG")) < 16
+
+
+@each("modern", ["sm_100", "sm_120"])
+def test_types_chosen_at_run_time_leave_no_stack_frame(modern):
+    x, running = blank((32, 64, 56 * 56), F32), blank((2, 64), F16)
+    update = {"running_mean": running[0], "running_var": running[1], "training": True}
+    kernels = [
+        launches_of(fastnorm.batch_norm, x, **update)[1].kernel,
+        launches_of(fastnorm.batch_norm, x[:1], **update)[0].kernel,
+        step("batch_norm", x.shape, F32, given=True).forward[-1].kernel,
+        step("layer_norm", (64, 96), F32).backward[-1].kernel,
+    ]
+    kinds = ["merge_moments", "forward_held", "normalize", "merge_parameters"]
+    assert [kernel.kind for kernel in kernels] == kinds
+    check(kernels, modern, vectors=False)
 
 
 def test_an_array_that_leaves_the_registers_shows():

@@ -9,7 +9,6 @@ from tests.support.bounds import assert_same_bits
 from tests.support.inputs import F32, constant, noise, two_valued
 from tests.support.problems import LAYOUTS, each, make
 
-pytestmark = pytest.mark.cpu_only
 WEIGHTED = ["batch", "inference", "instance", "group", "layer"]
 
 

@@ -1,9 +1,5 @@
 // Each activation is z times a gate between 0 and 1.
 
-// Good to two units in the last place, without the branch of an exact float32 division.
-INLINE float rough_quotient(float a, float b) { return __fdividef(a, b); }
-INLINE double rough_quotient(double a, double b) { return a / b; }
-
 template <class Real>
 struct Gate {
   Real value;
@@ -29,7 +25,7 @@ INLINE Gate<Real> gate_at(Real z, const Call& call) {
     argument = z * fma(z * z, cubic, linear);
     z_times_slope = z * fma(z * z, 3 * cubic, linear);
   }
-  const Real odds = exp(-argument), sigmoid = rough_quotient(Real(1), 1 + odds);
+  const Real odds = exp(-argument), sigmoid = rough_inverse(1 + odds);
   // Near 1, a subtraction would leave only the quotient's error. Near 0, the odds may be infinite.
   const Real complement = z > 0 ? odds * sigmoid : 1 - sigmoid;
   return {sigmoid, z_times_slope * sigmoid * complement};

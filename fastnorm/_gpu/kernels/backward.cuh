@@ -7,9 +7,10 @@
 // does the work of input_gradient on its way.
 //
 // RMS norm has neither a mean nor a bias, so it never sums g alone.
-
-// g is carried this many times too small, so that float32 sums of the largest dy stay finite.
-constexpr double HEADROOM = 256;
+//
+// The product of dy and a weight may leave float32's range though dx is within it. So a large rstd
+// goes into dy first, after which its underflow is harmless. Whatever overflows, and any sum near
+// the subnormals, is done again in float64.
 
 struct Sums {
   double g, gh, count;
@@ -41,40 +42,48 @@ template <class Real>
 INLINE Projection projection_of(Sums sums, const Call& call, const TeamJob& job) {
   const Index at = job.origin[0].of[STATISTIC];
   if (variant::given) {
-    const double weight = Affine<Real>(call, job).weight[0] / HEADROOM;
+    const double weight = Affine<Real>(call, job).weight[0];
     sums = {weight * call.given_dy[at], weight * call.given_dy_xhat[at],
             double(call.given_count[at])};
   }
   if (sums.count == 0) return {0, 0};
-  double tilt = sums.gh / sums.count;
+  const double inverse = 1 / sums.count;
+  double tilt = sums.gh * inverse;
   if (variant::scaling == OUTSIDE_SQRT) {
     const double share = 1 - call.eps * call.rstd[at];
     tilt = share > 0 ? tilt / share : 0;
   }
-  return {sums.g / sums.count, tilt};
+  return {sums.g * inverse, tilt};
 }
 
 template <class Real>
-struct Slope {
-  Real level, tilt;
-  Real gain, scale;  // their product is rstd * HEADROOM, which may be beyond float32's range
+struct alignas(16) Slope {
+  Real boost, gain;  // a power of two, and rstd over it
+  Real level, tilt;  // times boost
 
   INLINE void set(const Projection& projection, double rstd) {
-    const int exponent = float_exponent(exponent_of(rstd * HEADROOM));
-    level = projection.level, tilt = projection.tilt;
-    gain = rstd * HEADROOM * double_power(-exponent), scale = float_power(exponent);
+    const int own = exponent_of(rstd), top = TOP_EXPONENT<Real>;
+    const int room = top - 16 - max(exponent_of(projection.level), exponent_of(projection.tilt));
+    const int wanted = max(own, min(own + top, 0));  // keeps the gain normal, and below 2
+    const int exponent = HAS_WIDER<Real> ? safe_exponent<Real>(min(wanted, room)) : 0;
+    const double power = power_of_two<double>(exponent);
+    boost = power_of_two<Real>(exponent);
+    gain = short_of_infinity(Real(rstd * inverse_of_power(power)));
+    level = projection.level * power, tilt = projection.tilt * power;
   }
 
-  INLINE Real dx(Real weighted_g, Real h) const {
-    if (!variant::frozen && variant::centred) weighted_g -= level;
-    if (!variant::frozen && variant::scaling != UNSCALED) weighted_g = fma(-h, tilt, weighted_g);
-    return weighted_g * gain * scale;
+  template <class Wide>
+  INLINE Real dx(Wide g, Wide weight, Wide h) const {
+    Wide value = g * boost * weight;
+    if (!variant::frozen && variant::centred) value -= level;
+    if (!variant::frozen && variant::scaling != UNSCALED) value = fma(-h, Wide(tilt), value);
+    return value * gain;
   }
 };
 
 template <class Real>
-INLINE void prepare(Scaler<Real>& scaler, const Call& call, const Walk&, Index at) {
-  scaler.set(variant::centred ? call.mean[at] : 0, call.rstd[at]);
+RARE Real wide_dx(Slope<Real> slope, Real g, Real weight, Real h) {
+  return slope.template dx<double>(g, weight, h);
 }
 
 template <class Real>
@@ -84,31 +93,6 @@ INLINE void prepare(Slope<Real>& slope, const Call& call, const Walk& walk, Inde
   slope.set(projection, call.rstd[at]);
 }
 
-// A Scaler or a Slope for each value of one pack. They are read once for the job unless they move.
-template <class T>
-struct PerStatistic {
-  T of[WIDEST];
-
-  INLINE void start(const Call& call, const Walk& walk, const TeamJob& job) {
-    if (!moves(STATISTIC)) load(call, walk, job, Place{});
-  }
-
-  INLINE void move_to(const Call& call, const Walk& walk, const TeamJob& job, const Place& place) {
-    if (moves(STATISTIC)) load(call, walk, job, place);
-  }
-
-  INLINE const T& operator[](int i) const { return of[spreads(STATISTIC) ? i : 0]; }
-
- private:
-  INLINE void load(const Call& call, const Walk& walk, const TeamJob& job, const Place& place) {
-    UNROLLED(i, spreads(STATISTIC) ? variant::width : 1) {
-      prepare(of[i], call, walk, offset_of(STATISTIC, job, place, i));
-    }
-  }
-};
-
-template <class Real>
-using Scalers = PerStatistic<Scaler<Real>>;
 template <class Real>
 using Slopes = PerStatistic<Slope<Real>>;
 
@@ -116,61 +100,81 @@ using Slopes = PerStatistic<Slope<Real>>;
 template <class Real>
 struct Terms {
   Real h[MOST_VALUES], g[MOST_VALUES];
+  Real x[MOST_VALUES];  // kept only if `frozen`, when h may overflow
 
   // The load step.
   INLINE Terms(Scalers<Real>& scalers, Affine<Real>& affine, const Call& call, const Walk& walk,
                const TeamJob& job, const PackTile& tile) {
-    load_tile(h, call.x, variant::x, job, tile);
+    load_tile(x, call.x, variant::x, job, tile);
     load_tile(g, call.dy, variant::dy, job, tile);
     UNROLLED(k, variant::packs) {
       scalers.move_to(call, walk, job, tile.at[k]);
-      if (variant::activation != IDENTITY) affine.move_to(call, job, tile.at[k]);
-      UNROLLED(i, variant::width) {
-        const int j = slot(k, i);
-        h[j] = scalers[i].normalize(h[j]);
-        g[j] *= Real(1 / HEADROOM);
-        if (variant::activation != IDENTITY) g[j] *= activation_slope(affine.apply(h[j], i), call);
-      }
+      UNROLLED(i, variant::width) h[slot(k, i)] = scalers[i].normalize(x[slot(k, i)]);
+      if (variant::activation == IDENTITY) continue;
+      Real z[WIDEST];
+      affine.move_to(call, job, tile.at[k]);
+      scale_and_shift(z, x + slot(k), scalers, affine, variant::frozen);
+      UNROLLED(i, variant::width) g[slot(k, i)] *= activation_slope(z[i], call);
     }
     zero_invalid(h, tile);
     zero_invalid(g, tile);
   }
 
-  INLINE void weigh(Affine<Real>& affine, const Call& call, const TeamJob& job,
-                    const PackTile& tile) {
-    UNROLLED(k, variant::packs) {
-      affine.move_to(call, job, tile.at[k]);
-      UNROLLED(i, variant::width) g[slot(k, i)] *= affine.weight[i];
-    }
-    if (variant::masked) zero_invalid(g, tile);
-  }
+  // They include the weight only where it moves.
+  INLINE Sums sums(Scalers<Real>& scalers, Affine<Real>& affine, const Call& call, const Walk& walk,
+                   const TeamJob& job, const PackTile& tile, int cell) const {
+    const bool is_boosted = HAS_WIDER<Real> && moves(WEIGHT);
+    const Real boost = is_boosted ? fmax(scalers[cell].scale, Real(1)) : 1;
+    const auto sum_in_type_of = [&](auto& of_g, auto& of_gh) {
+      using Wide = decltype(+of_g);
+      Chains<Wide> gs, ghs;
+      UNROLLED(k, variant::packs) {
+        const bool widens_h = variant::frozen && sizeof(Wide) > sizeof(Real);
+        if (widens_h) scalers.move_to(call, walk, job, tile.at[k]);
+        affine.move_to(call, job, tile.at[k]);
+        UNROLLED(item, items_in_pack()) {
+          const int i = cell + item, j = slot(k, i), n = k * items_in_pack() + item;
+          Wide term = g[j], factor = h[j];
+          if (moves(WEIGHT)) term = term * boost * affine.weight[i];
+          if (variant::masked && !tile.valid(k, i)) term = 0;  // The weight may be NaN there.
+          if (widens_h && tile.valid(k, i)) factor = scalers[i].normalize(Wide(x[j]));
+          if (variant::centred) gs[n] += term;
+          ghs[n] = fma(term, factor, ghs[n]);
+        }
+      }
+      of_g = gs.total(), of_gh = ghs.total();
+    };
 
-  INLINE Sums sums(const PackTile& tile, int cell) const {
-    Real of_g[2] = {}, of_gh[2] = {};  // two chains of at most 16
-    UNROLLED(k, variant::packs) UNROLLED(i, items_in_pack()) {
-      const int j = slot(k, cell + i), chain = (k * items_in_pack() + i) % 2;
-      if (variant::centred) of_g[chain] += g[j];
-      of_gh[chain] = fma(g[j], h[j], of_gh[chain]);
-    }
-    return {of_g[0] + of_g[1], of_gh[0] + of_gh[1], variant::masked ? tile.count(cell) : 0.0};
+    Real of_g, of_gh;
+    sum_in_type_of(of_g, of_gh);
+    Sums found = {of_g, of_gh, variant::masked ? tile.count(cell) : 0.0};
+    const Real size = fabs(of_g) + fabs(of_gh);
+    const bool is_sound = size == 0 || (0x1p-110f < size && is_finite(size));
+    if (HAS_WIDER<Real> && !is_sound) sum_in_type_of(found.g, found.gh);
+    const double inverse = power_of_two<double>(-exponent_of(boost));
+    return {found.g * inverse, found.gh * inverse, found.count};
   }
 };
 
-// The store step. g must include the weight.
+// The store step.
 template <class Real>
-INLINE void store_dx(Terms<Real>& terms, Slopes<Real>& slopes, const Call& call, const Walk& walk,
-                     const TeamJob& job, const PackTile& tile) {
-  Real* dx = terms.g;
+INLINE void store_dx(const Terms<Real>& terms, Slopes<Real>& slopes, Affine<Real>& affine,
+                     const Call& call, const Walk& walk, const TeamJob& job, const PackTile& tile) {
+  Real dx[MOST_VALUES];
   UNROLLED(k, variant::packs) {
     slopes.move_to(call, walk, job, tile.at[k]);
-    UNROLLED(i, variant::width) {
-      dx[slot(k, i)] = slopes[i].dx(terms.g[slot(k, i)], terms.h[slot(k, i)]);
-    }
+    affine.move_to(call, job, tile.at[k]);
+    const Real *g = terms.g + slot(k), *h = terms.h + slot(k), *weight = affine.weight;
+    UNROLLED(i, variant::width) dx[slot(k, i)] = slopes[i].dx(g[i], weight[i], h[i]);
+    mend_overflows(dx + slot(k), [&](int i) { return wide_dx(slopes[i], g[i], weight[i], h[i]); });
   }
   if (variant::masked) zero_invalid(dx, tile);
   if (variant::dtotal != ABSENT) add_tile(dx, call.dtotal, variant::dtotal, job, tile);
   store_tile(dx, call.dx, variant::dx, job, tile);
 }
+
+// Partial sums in float32 are this many times too small, so that those of the largest dy fit.
+INLINE double headroom() { return variant::partials == FLOAT32 ? 0x1p14 : 1; }
 
 // Sums over the rows that a block has taken, for each of a thread's own columns.
 template <class Real>
@@ -181,8 +185,9 @@ struct ColumnSums {
 
   INLINE void add(const Terms<Real>& terms) {
     UNROLLED(j, slot(variant::packs)) {
-      if (variant::centred) g[j] += terms.g[j];
-      gh[j] = fma(terms.g[j], terms.h[j], gh[j]);
+      const Real term = terms.g[j] * Real(1 / headroom());
+      if (variant::centred) g[j] += term;
+      gh[j] = fma(term, terms.h[j], gh[j]);
     }
   }
 
@@ -220,24 +225,21 @@ KERNEL backward_held(const Call call, const Walk walk) {
     Terms<Real> terms(scalers, affine, call, walk, job, tile);
     if (keeps_columns && job.end > 0) columns.add(terms);
 
-    if (moves(WEIGHT)) terms.weigh(affine, call, job, tile);
-    Sums sums = merge_over_team(terms.sums(tile, 0), walk);
+    Sums sums = merge_over_team(terms.sums(scalers, affine, call, walk, job, tile, 0), walk);
     if (!moves(WEIGHT)) {
       if (variant::partials != ABSENT && job.leads) store_partial(sums, walk, job.partial);
-      terms.weigh(affine, call, job, tile);
       sums.g *= affine.weight[0], sums.gh *= affine.weight[0];
     }
 
     const Index at = job.origin[0].of[STATISTIC];
     Slopes<Real> slopes;
     slopes.of[0].set(projection_of<Real>(sums, call, job), call.rstd[at]);
-    if (variant::dx != ABSENT) store_dx(terms, slopes, call, walk, job, tile);
+    if (variant::dx != ABSENT) store_dx(terms, slopes, affine, call, walk, job, tile);
     if (job.leads && call.count) call.count[at] = sums.count;
   }
   if (keeps_columns) columns.store(walk);
 }
 
-// The sums include the weight only where it moves.
 template <class Real>
 KERNEL chunk_sums(const Call call, const Walk walk) {
   TeamJob job;
@@ -254,11 +256,10 @@ KERNEL chunk_sums(const Call call, const Walk walk) {
     PackTile tile;
     find_tile(tile, call, walk, job, first);
     Terms<Real> terms(scalers, affine, call, walk, job, tile);
-    if (moves(WEIGHT)) terms.weigh(affine, call, job, tile);
-    UNROLLED(c, cells_in_pack()) sums[c].add(terms.sums(tile, c));
-    if (variant::dx == ABSENT) continue;
-    terms.weigh(affine, call, job, tile);
-    store_dx(terms, slopes, call, walk, job, tile);
+    UNROLLED(c, cells_in_pack()) {
+      sums[c].add(terms.sums(scalers, affine, call, walk, job, tile, c));
+    }
+    if (variant::dx != ABSENT) store_dx(terms, slopes, affine, call, walk, job, tile);
   }
 
   UNROLLED(c, cells_in_pack()) {
@@ -312,8 +313,8 @@ KERNEL merge_parameters(const Call call, const Walk walk) {
   find_job(job, walk, blockIdx.x);
   const Sums sums = sum_partials<Real>(call, walk, job);
   if (!job.leads) return;
-  store_one(sums.gh * HEADROOM, call.dweight, job.origin[0].of[WEIGHT]);
-  store_one(sums.g * HEADROOM, call.dbias, job.origin[0].of[WEIGHT]);
+  store_one(sums.gh * headroom(), call.dweight, job.origin[0].of[WEIGHT]);
+  store_one(sums.g * headroom(), call.dbias, job.origin[0].of[WEIGHT]);
 }
 
 template <class Real>
@@ -330,7 +331,6 @@ KERNEL input_gradient(const Call call, const Walk walk) {
     PackTile tile;
     find_tile(tile, call, walk, job, first);
     Terms<Real> terms(scalers, affine, call, walk, job, tile);
-    terms.weigh(affine, call, job, tile);
-    store_dx(terms, slopes, call, walk, job, tile);
+    store_dx(terms, slopes, affine, call, walk, job, tile);
   }
 }

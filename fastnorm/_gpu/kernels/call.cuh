@@ -9,6 +9,7 @@
 #include <cuda_fp16.h>
 
 #define INLINE __device__ __forceinline__
+#define RARE __device__ __noinline__  // so that it holds none of its callers' registers
 #define KERNEL __global__ void __launch_bounds__(variant::threads, variant::resident)
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 

@@ -16,16 +16,17 @@ INLINE void load_input(Real* values, const Call& call, const TeamJob& job, const
   }
 }
 
+INLINE bool counts_vary() { return variant::masked || variant::skips_nan; }
+
 // The store step: scale and shift, activate, mask.
 template <class Real>
-INLINE void store_output(Real* values, const Scaler<Real>* scalers, Affine<Real>& affine,
+INLINE void store_output(Real* values, const Scalers<Real>& scalers, Affine<Real>& affine,
                          const Call& call, const TeamJob& job, const PackTile& tile) {
   UNROLLED(k, variant::packs) {
     affine.move_to(call, job, tile.at[k]);
-    UNROLLED(i, variant::width) {
-      Real& value = values[slot(k, i)];
-      value = activate(affine.apply(scalers[cell_of(i)].normalize(value), i), call);
-    }
+    Real z[WIDEST];
+    scale_and_shift(z, values + slot(k), scalers, affine, variant::given);
+    UNROLLED(i, variant::width) values[slot(k, i)] = activate(z[i], call);
   }
   if (variant::masked) zero_invalid(values, tile);
   store_tile(values, call.y, variant::y, job, tile);
@@ -41,20 +42,26 @@ KERNEL forward_held(const Call call, const Walk walk) {
   load_input(values, call, job, tile);
   zero_invalid(values, tile);
 
-  const Statistic s = statistic_of(call, merge_over_team(tile_moments(values, tile, 0)));
-  Scaler<Real> scaler;
-  scaler.set(s.mean, s.rstd);
-  Affine<Real> affine(call, job);
-  if (variant::y != ABSENT) store_output(values, &scaler, affine, call, job, tile);
+  PivotSums<Real> sums;
+  sums.add(values, tile, 0);
+  merge_over_team(&sums, 1, counts_vary(), walk.items);
+  Scalers<Real> scalers;
+  const Statistic s = statistic_of(call, sums, scalers.of[0]);
   if (job.leads) publish(call, job.origin[0].of[STATISTIC], s);
+  Affine<Real> affine(call, job);
+  if (variant::y != ABSENT) store_output(values, scalers, affine, call, job, tile);
+}
+
+template <class Real>
+INLINE PivotSums<Real>* partial_moments(const Walk& walk) {
+  return reinterpret_cast<PivotSums<Real>*>(walk.partials);
 }
 
 template <class Real>
 KERNEL chunk_moments(const Call call, const Walk walk) {
   TeamJob job;
-  Moments moments[WIDEST];
+  PivotSums<Real> sums[WIDEST];
   find_job(job, walk, blockIdx.x);
-  UNROLLED(c, cells_in_pack()) moments[c] = {};
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
     PackTile tile;
@@ -62,16 +69,14 @@ KERNEL chunk_moments(const Call call, const Walk walk) {
     find_tile(tile, call, walk, job, first);
     load_input(values, call, job, tile);
     zero_invalid(values, tile);
-    UNROLLED(c, cells_in_pack()) absorb<Real>(moments[c], tile_moments(values, tile, c));
+    // The compiler cannot see for itself that these are equal.
+    if (!counts_vary()) UNROLLED(c, cells_in_pack()) sums[c].count = sums[0].count;
+    UNROLLED(c, cells_in_pack()) sums[c].add(values, tile, c);
   }
 
-  UNROLLED(c, cells_in_pack()) {
-    const Moments m = merge_over_team(moments[c]);
-    if (!job.leads) continue;
-    double* to = walk.partials + job.partial + c;
-    to[0] = m.count, to[walk.plane] = m.pivot;
-    to[2 * walk.plane] = m.sum, to[3 * walk.plane] = m.squares;
-  }
+  merge_over_team(sums, cells_in_pack(), counts_vary(), job.end - job.first);
+  if (!job.leads) return;
+  UNROLLED(c, cells_in_pack()) partial_moments<Real>(walk)[job.partial + c] = sums[c];
 }
 
 // Each cell is a statistic, and its items are its chunks and columns. With given statistics
@@ -79,32 +84,25 @@ KERNEL chunk_moments(const Call call, const Walk walk) {
 template <class Real>
 KERNEL merge_moments(const Call call, const Walk walk) {
   TeamJob job;
-  Moments moments = {};
+  PivotSums<double> sums;
   find_job(job, walk, blockIdx.x);
   for (Index item = member(); item < job.end; item += members()) {
-    const double* from = walk.partials + offset_of(DATA, job, item_place(walk, item));
-    absorb<Real>(moments, {from[0], from[walk.plane], from[2 * walk.plane], from[3 * walk.plane]});
+    const auto part = partial_moments<Real>(walk)[offset_of(DATA, job, item_place(walk, item))];
+    sums.add({part.count, part.unit, part.pivot, part.sum, part.squares});
   }
-  moments = merge_over_team(moments);
+  merge_over_team(&sums, 1, true, 0);
   if (!job.leads) return;
   const Index at = job.origin[0].of[STATISTIC];
-  publish(call, at, variant::given ? given_statistic(call, at) : statistic_of(call, moments));
+  Scaler<double> unused;
+  publish(call, at, variant::given ? given_statistic(call, at) : statistic_of(call, sums, unused));
 }
 
 template <class Real>
 KERNEL normalize(const Call call, const Walk walk) {
   TeamJob job;
-  Scaler<Real> scalers[WIDEST];
+  Scalers<Real> scalers;
   find_job(job, walk, last_block_first());
-  UNROLLED(c, cells_in_pack()) {
-    const Index at = offset_of(STATISTIC, job, Place{}, c);
-    if (variant::given) {
-      const Statistic s = given_statistic(call, at);
-      scalers[c].set(s.mean, s.rstd);
-    } else {
-      scalers[c].set(call.mean[at], call.rstd[at]);
-    }
-  }
+  scalers.start(call, walk, job);
   Affine<Real> affine(call, job);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {

@@ -92,10 +92,10 @@ INLINE float on_the_way_to_half(float value) { return value; }
 INLINE unsigned two_halves(int type, float low, float high) {
   if (type == FLOAT16) {
     const __half2_raw pair = __floats2half2_rn(low, high);
-    return pair.x | unsigned(pair.y) << 16;
+    return reinterpret_cast<const unsigned&>(pair);
   }
   const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-  return pair.x | unsigned(pair.y) << 16;
+  return reinterpret_cast<const unsigned&>(pair);
 }
 
 // For INT8, the values must be within its range.
@@ -145,17 +145,22 @@ INLINE Real load_one(const void* array, int type, Index offset) {
   return value;
 }
 
-// These two try each float type in turn, so that the access itself is to a constant type.
+// In each case the access is to a constant type. A loop over the types would leave a stack frame.
 INLINE double load_one(const Buffer& buffer, Index offset) {
-  double value = 0;
-  UNROLLED(type, FLOAT64 + 1) {
-    if (buffer.data && buffer.dtype == type) value = load_one<double>(buffer.data, type, offset);
+  switch (buffer.data ? buffer.dtype : ABSENT) {
+    case FLOAT16: return load_one<double>(buffer.data, FLOAT16, offset);
+    case BFLOAT16: return load_one<double>(buffer.data, BFLOAT16, offset);
+    case FLOAT32: return load_one<double>(buffer.data, FLOAT32, offset);
+    case FLOAT64: return load_one<double>(buffer.data, FLOAT64, offset);
+    default: return 0;
   }
-  return value;
 }
 
 INLINE void store_one(double value, const Buffer& buffer, Index offset) {
-  UNROLLED(type, FLOAT64 + 1) {
-    if (buffer.data && buffer.dtype == type) store_pack(&value, buffer.data, type, offset, 1);
+  switch (buffer.data ? buffer.dtype : ABSENT) {
+    case FLOAT16: return store_pack(&value, buffer.data, FLOAT16, offset, 1);
+    case BFLOAT16: return store_pack(&value, buffer.data, BFLOAT16, offset, 1);
+    case FLOAT32: return store_pack(&value, buffer.data, FLOAT32, offset, 1);
+    case FLOAT64: return store_pack(&value, buffer.data, FLOAT64, offset, 1);
   }
 }

@@ -31,11 +31,11 @@ struct Walk {
   Dimension cell[5], item[5];  // innermost first
   Divisor jobs_per_chunk;
   Index jobs, items, chunk_items;
-  Index teams;   // in each block that take a job; any others idle
-  Index rounds;  // jobs that a team takes, one after another
-  Index plane;   // the length of a plane of partial sums
-  Index extent;  // values in a statistic
-  double* partials;     // scratch: one plane for each sum that chunks hand to a merge kernel
+  unsigned teams;   // in each block that take a job; any others idle
+  unsigned rounds;  // jobs that a team takes, one after another
+  Index plane;      // the length of a plane of partial sums
+  Index extent;     // values in a statistic
+  double* partials;     // scratch for a merge kernel: PivotSums, or one plane for each sum
   double* projections;  // scratch: a Projection for each statistic
 };
 
@@ -59,7 +59,11 @@ INLINE Place cell_place(const Dimension* cells, Index cell) {
   Place place = {};
   UNROLLED(d, variant::cell_rank) {
     const Index at = take(cell, cells[d], d == variant::cell_rank - 1);
-    UNROLLED(operand, OPERANDS) place.of[operand] += at * cells[d].stride.of[operand];
+    UNROLLED(operand, OPERANDS) {
+      const bool is_dense = d == 0 && variant::columns && is_packed(operand);
+      if (variant::columns && variant::cells_still >> (d * OPERANDS + operand) & 1) continue;
+      place.of[operand] += is_dense ? at : at * cells[d].stride.of[operand];
+    }
   }
   return place;
 }
@@ -83,22 +87,23 @@ INLINE Place item_place(const Walk& walk, Index item) {
 // A team without a job repeats the first with no items, because sums need every thread.
 struct TeamJob {
   bool leads;        // this thread writes what the team has found
+  Index cell;        // the first of them, a multiple of their number
   Index partial;     // where, in a plane of partial sums
   Index first, end;  // items
   Place origin[WIDEST];
 };
 
 INLINE void find_job(TeamJob& job, const Walk& walk, Index turn) {
-  const Index wanted = turn * walk.teams + team();
+  const Index wanted = turn * walk.teams + unsigned(team());
   const bool active = team() < walk.teams && wanted < walk.jobs;
   const Index index = active ? wanted : 0;
   const Index chunk = variant::chunked ? walk.jobs_per_chunk.divide(index) : 0;
-  const Index cell = (index - chunk * walk.jobs_per_chunk.value) * cells_in_pack();
+  job.cell = (index - chunk * walk.jobs_per_chunk.value) * cells_in_pack();
   job.leads = active && member() == 0;
   job.partial = index * cells_in_pack();
   job.first = chunk * walk.chunk_items;
-  job.end = active ? clamped(job.first + walk.chunk_items, Index(0), walk.items) : 0;
-  UNROLLED(c, cells_in_pack()) job.origin[c] = cell_place(walk.cell, cell + c);
+  job.end = active ? min(job.first + walk.chunk_items, walk.items) : 0;
+  UNROLLED(c, cells_in_pack()) job.origin[c] = cell_place(walk.cell, job.cell + c);
 }
 
 // A second pass starts on what the first one left in the cache.
@@ -165,7 +170,7 @@ INLINE void find_tile(PackTile& tile, const Call& call, const Walk& walk, const 
     if (variant::masked) {
       unsigned mask[WIDEST], bits = 0;
       gather(mask, call.mask, BOOL, MASK, job, tile.at[k]);
-      UNROLLED(i, variant::width) bits |= unsigned(mask[i] != 0) << i;
+      UNROLLED(i, variant::width) bits |= mask[i] << i;
       tile.unmasked |= (tile.inside[k] ? bits : 0ull) << slot(k);
     }
   }
@@ -215,8 +220,6 @@ struct Affine {
   INLINE void move_to(const Call& call, const TeamJob& job, const Place& place) {
     if (moves(WEIGHT)) load(call, job, place);
   }
-
-  INLINE Real apply(Real h, int i) const { return fma(h, weight[i], bias[i]); }
 
  private:
   INLINE void load(const Call& call, const TeamJob& job, const Place& place) {

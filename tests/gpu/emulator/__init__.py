@@ -90,12 +90,10 @@ class Module:
     ):
         """`arguments` is as the driver takes it: the address of each argument's address."""
         values = [constants[variable] for variable in self.variables]
-        # CuPy has float32 subnormals flushed. The host, unlike a device, would flush float64's.
-        flush = "<double>" not in name
         with _one_launch_at_a_time:
             self.library.choose_variant((ctypes.c_int * len(values))(*values))
             fault = self.library.launch(
-                self.kernels[name], arguments, blocks, *block, shared_bytes, schedule, ends, flush
+                self.kernels[name], arguments, blocks, *block, shared_bytes, schedule, ends
             )
         if fault:
             raise KernelFault(f"{name}: {fault.decode()}")

@@ -3,7 +3,7 @@
 
 #include "device.h"
 
-struct __nv_bfloat162_raw {
+struct alignas(4) __nv_bfloat162_raw {
   unsigned short x, y;
 };
 

@@ -6,7 +6,7 @@
 struct __half {
   unsigned short bits;
 };
-struct __half2_raw {
+struct alignas(4) __half2_raw {
   unsigned short x, y;
 };
 

@@ -1,6 +1,7 @@
 // The part of CUDA C++ that the kernels use, for an ordinary C++ compiler.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -8,7 +9,9 @@
 #define __global__
 #define __device__
 #define __shared__
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __syncthreads() emulator::barrier(__LINE__)
 #define __shfl_xor_sync(lanes, value, distance) emulator::shuffle(__LINE__, lanes, value, distance)
@@ -38,6 +41,14 @@ To bits_as(From from) {
   return to;
 }
 
+// Exact for a power of two. Any other is rounded the wrong way, which a device is free to do.
+inline float rough_inverse(float value) {
+  const float nearest = 1 / value;
+  const double error = double(nearest) * value - 1;
+  if (nearest < 0x1p-126f) return 0;
+  return error == 0 ? nearest : std::nextafter(nearest, error > 0 ? 0.f : 2.f);
+}
+
 using Kernel = void (*)(void** arguments);
 
 template <class T>
@@ -64,7 +75,7 @@ Kernel expose() {
 
 }  // namespace emulator
 
-using std::erf, std::exp, std::fma, std::sqrt;
+using std::erf, std::exp, std::fabs, std::fma, std::fmax, std::max, std::min, std::sqrt;
 
 inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }
 inline unsigned __float_as_uint(float value) { return emulator::bits_as<unsigned>(value); }
@@ -76,7 +87,6 @@ inline double __hiloint2double(int high, int low) {
 inline int __float2int_rn(float value) { return std::lrint(value); }
 inline float __fmul_rn(float a, float b) { return a * b; }  // built with -ffp-contract=off
 inline float __fadd_rn(float a, float b) { return a + b; }
-inline float __fdividef(float a, float b) { return a * (1 / b); }  // inexact, as on a device
 inline double rsqrt(double value) { return 1 / sqrt(value); }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;

@@ -1,7 +1,5 @@
-// What the emulator needs of the host processor: switching stacks, and flushing subnormals.
+// What the emulator needs of the host processor: switching stacks.
 #pragma once
-
-#include <cstdint>
 
 // Saves the callee-saved registers on this stack and its pointer in *from, then resumes `to`.
 extern "C" void switch_stack(void** from, void* to) asm("emulator_switch_stack");
@@ -18,10 +16,6 @@ emulator_switch_stack:
   ret
 )");
 constexpr int FRAME_WORDS = 8, RETURN_WORD = 6;
-constexpr uint64_t FLUSH_BITS = 0x8040;  // results and inputs
-
-inline uint64_t float_mode() { return __builtin_ia32_stmxcsr(); }
-inline void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 
 #elif defined(__aarch64__)
 
@@ -57,14 +51,6 @@ emulator_switch_stack:
   ret
 )");
 constexpr int FRAME_WORDS = 20, RETURN_WORD = 11;
-constexpr uint64_t FLUSH_BITS = 1 << 24;
-
-inline uint64_t float_mode() {
-  uint64_t mode;
-  asm volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-inline void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
 
 #else
 #error "the emulator runs on x86-64 and aarch64"

@@ -23,7 +23,8 @@ constexpr int STACK_BYTES = (64 << 10) + 320;  // not a power of two, to spread 
 enum Order { FORWARD, REVERSED };              // any other value seeds a shuffle
 
 Coordinate threadIdx, blockIdx, blockDim, gridDim;
-double exchange[SHARED_BYTES / sizeof(double)];  // dynamic shared memory must have this name
+// Dynamic shared memory must have this name.
+alignas(16) double exchange[SHARED_BYTES / sizeof(double)];
 
 namespace {
 
@@ -123,7 +124,7 @@ double emulator::shuffle(int line, unsigned lanes, double value, int distance) {
 // Returns what went wrong, or null. Unless `ends` is 0, it runs that many blocks at each end.
 extern "C" [[gnu::visibility("default")]] const char* launch(
     void (*function)(void**), void** pointers, long long blocks, unsigned width, unsigned height,
-    int shared_bytes, int schedule, int ends, bool flush) {
+    int shared_bytes, int schedule, int ends) {
   const int threads = width * height;
   if (blocks < 1 || blocks > 0x7fffffff) return "the grid has too few or too many blocks";
   if (threads < WARP || threads > MOST_THREADS || threads % WARP) return "bad block size";
@@ -134,8 +135,6 @@ extern "C" [[gnu::visibility("default")]] const char* launch(
   std::vector<unsigned> grid(ends ? std::min(blocks, 2ll * ends) : blocks);
   arrange(grid.data(), grid.size());
 
-  const uint64_t mode = float_mode();
-  if (flush) set_float_mode(mode | FLUSH_BITS);
   ASAN_POISON_MEMORY_REGION((char*)exchange + shared_bytes, SHARED_BYTES - shared_bytes);
   const char* fault = nullptr;
   for (size_t i = 0; i < grid.size() && !fault; ++i) {
@@ -144,6 +143,5 @@ extern "C" [[gnu::visibility("default")]] const char* launch(
   }
   ASAN_UNPOISON_MEMORY_REGION(exchange, SHARED_BYTES);
   if (fault) ASAN_UNPOISON_MEMORY_REGION(stacks, sizeof stacks);  // frames that never returned
-  set_float_mode(mode);
   return fault;
 }
