@@ -9,7 +9,7 @@ from fastnorm._call cimport FLOAT32
 from fastnorm._arrays.ndarrays import import_cupy
 from fastnorm._gpu import compiler
 
-include "walk.pxi"
+include "tour.pxi"
 include "launches.pxi"
 include "plan.pxi"
 
@@ -18,13 +18,13 @@ cdef object runtime = None, driver = None  # CuPy's bindings, once there has bee
 
 
 cdef int forward(const Call* call, View x) except -1:
-    cdef Plan plan
+    cdef GpuPlan plan
     plan_forward(&plan, call)
     return run(&plan, call[0], x)
 
 
 cdef int backward(const Call* call, View x) except -1:
-    cdef Plan plan
+    cdef GpuPlan plan
     plan_backward(&plan, call)
     return run(&plan, call[0], x)
 
@@ -35,7 +35,7 @@ cdef int requantize(const Call* call, const Calibration* calibration, View x) ex
     cdef uintptr_t address
     cdef Call scaled = call[0]
     cdef Launch launch
-    cdef Plan plan
+    cdef GpuPlan plan
     if x.start == x.stop:
         return 0
     factors = allocate(x, 1, &size, &step, FLOAT32, &address)
@@ -50,7 +50,7 @@ cdef int requantize(const Call* call, const Calibration* calibration, View x) ex
     return 0
 
 
-cdef int run(Plan* plan, Call call, View x) except -1:
+cdef int run(GpuPlan* plan, Call call, View x) except -1:
     cdef Index size = plan.partials + 2 * plan.statistics * plan.passes_statistics, step = 1
     cdef uintptr_t address = 0
     cdef int i
@@ -61,8 +61,8 @@ cdef int run(Plan* plan, Call call, View x) except -1:
         call.mean = call.mean or statistics
         call.rstd = call.rstd or statistics + plan.statistics
     for i in range(plan.count):
-        plan.launches[i].walk.partials = <double*>address
-        plan.launches[i].walk.projections = statistics
+        plan.launches[i].tour.partials = <double*>address
+        plan.launches[i].tour.projections = statistics
     queue(plan.launches, plan.count, &call, x)
     del scratch
     return 0
@@ -91,7 +91,7 @@ cdef int queue_here(Launch* launches, int count, void* call, View x) except -1:
     stream = x.library.stream(x.device)
     for i in range(count):
         launch = &launches[i]
-        arguments[0], arguments[1] = call, &launch.walk
+        arguments[0], arguments[1] = call, &launch.tour
         driver.launchKernel(
             handles[i], launch.blocks, 1, 1, launch.block_x, launch.block_y, 1,
             launch.shared_bytes, stream, <uintptr_t>arguments, 0,
@@ -105,7 +105,7 @@ cdef function_for(Variant variant, int device):
     function = functions.get(key)
     if function is None:
         name = f"{KERNEL_NAMES[variant.kernel]}<{'double' if variant.in_double else 'float'}>"
-        constants = <object>variant.options | <object>variant.layout
+        constants = <object>variant.features | <object>variant.shape
         # Of two threads' copies only one is kept, since dropping a kernel unloads it.
         function = functions.setdefault(key, compiler.load(name, constants))
     return function
@@ -117,7 +117,7 @@ cdef struct Calibrating:
     float* factors
 
 
-cdef struct Rescaling:
+cdef struct RescaleCall:
     char* arrays[4]
     Index count, inverse
     DeviceDimension loop[40]  # Each has two or more turns, so no device holds an array with more.
@@ -125,16 +125,16 @@ cdef struct Rescaling:
 
 cdef void describe_flat(Launch* launch, Kernel kernel, Index count, Index packs) noexcept:
     """A launch in which each thread takes `packs` of `count` single values."""
-    cdef Walk walk = empty_walk()
-    walk.threads = walk.members = 256
-    walk.packs, walk.tailored = packs, True
-    describe_walk(launch, &walk)
-    launch.blocks = ceil_div(count, walk.threads * packs)
-    launch.variant = Variant(kernel, kernel == RESCALE, 0, NO_OPTIONS, launch.variant.layout)
+    cdef Tour tour = empty_tour()
+    tour.threads = tour.members = 256
+    tour.packs, tour.tailored = packs, True
+    describe_tour(launch, &tour)
+    launch.blocks = ceil_div(count, tour.threads * packs)
+    launch.variant = Variant(kernel, kernel == RESCALE, 0, NO_FEATURES, launch.variant.shape)
 
 
 cdef int rescale(const StridedCall* strided, View x) except -1:
-    cdef Rescaling call
+    cdef RescaleCall call
     cdef Launch launch
     cdef int d
     memcpy(call.arrays, strided.data, sizeof(call.arrays))
@@ -144,8 +144,8 @@ cdef int rescale(const StridedCall* strided, View x) except -1:
         memcpy(call.loop[d].stride, strided.loops[d].step, sizeof(call.loop[d].stride))
         call.count *= strided.loops[d].size
     describe_flat(&launch, RESCALE, call.count, 4)
-    launch.variant.options.x, launch.variant.options.y = strided.x_type, strided.y_type
-    launch.variant.layout.cell_rank = strided.rank
+    launch.variant.features.x, launch.variant.features.y = strided.x_type, strided.y_type
+    launch.variant.shape.cell_rank = strided.rank
     return queue(&launch, 1, &call, x)
 
 

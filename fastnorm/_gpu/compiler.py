@@ -15,7 +15,7 @@ FILES = (
     "range",
     "memory",
     "team",
-    "walk",
+    "tour",
     "activation",
     "moments",
     "statistic",

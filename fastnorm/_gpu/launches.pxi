@@ -1,4 +1,4 @@
-# A launch: which kernel, on what grid, with which arguments. From the includer: walk.pxi.
+# A launch: which kernel, on what grid, with which arguments. From the includer: tour.pxi.
 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
@@ -20,7 +20,7 @@ cdef list KERNEL_NAMES = """
 
 
 # The part of a call that is compiled into a kernel. An array appears as its type.
-cdef struct Options:
+cdef struct Features:
     int x, y, residual, total, dy, dtotal, dx, weight, bias, partials
     int masked, centred, scaling, activation, frozen, skips_nan
     int given  # statistics in a forward call, sums in a backward one
@@ -30,7 +30,7 @@ cdef struct Options:
     int aligned_small  # and so do the weight, the bias and the mask
 
 
-cdef Options NO_OPTIONS = Options(
+cdef Features NO_FEATURES = Features(
     x=ABSENT, y=ABSENT, residual=ABSENT, total=ABSENT, dy=ABSENT, dtotal=ABSENT, dx=ABSENT,
     weight=ABSENT, bias=ABSENT, partials=ABSENT, masked=False, centred=True, scaling=0,
     activation=0, frozen=False, skips_nan=False, given=False, running=False, corrected=False,
@@ -41,11 +41,11 @@ cdef Options NO_OPTIONS = Options(
 # One compiled kernel. It is all ints, so its bytes can be a key.
 cdef struct Variant:
     int kernel, in_double, device
-    Options options
-    Layout layout
+    Features features
+    TourShape shape
 
 
-# The next three are the Divisor, Dimension and Walk of kernels/walk.cuh.
+# The next three are the Divisor, Dimension and Tour of kernels/tour.cuh.
 cdef struct Divisor:
     Index value
     uint64_t multiplier
@@ -57,7 +57,7 @@ cdef struct DeviceDimension:
     Index stride[4]
 
 
-cdef struct DeviceWalk:
+cdef struct DeviceTour:
     DeviceDimension cell[5]
     DeviceDimension item[5]
     Divisor jobs_per_chunk
@@ -71,7 +71,7 @@ cdef struct DeviceWalk:
 cdef struct Launch:
     Variant variant
     Index blocks, block_x, block_y, shared_bytes
-    DeviceWalk walk
+    DeviceTour tour
 
 
 cpdef Divisor divisor(Index value) noexcept:
@@ -90,15 +90,15 @@ cdef void describe_space(DeviceDimension* to, const Space* space) noexcept:
         memcpy(to[d].stride, space.of[d].stride, sizeof(to[d].stride))
 
 
-cdef void describe_walk(Launch* launch, const Walk* walk) noexcept:
-    cdef DeviceWalk* to = &launch.walk
-    launch.variant.layout, launch.blocks = layout_of(walk), blocks(walk)
-    launch.block_x = walk.threads // walk.members if walk.interleaved else walk.members
-    launch.block_y = walk.threads // launch.block_x
+cdef void describe_tour(Launch* launch, const Tour* tour) noexcept:
+    cdef DeviceTour* to = &launch.tour
+    launch.variant.shape, launch.blocks = shape_of(tour), blocks(tour)
+    launch.block_x = tour.threads // tour.members if tour.interleaved else tour.members
+    launch.block_y = tour.threads // launch.block_x
     # `exchange` of kernels/team.cuh
-    launch.shared_bytes = 8 * max(4 * walk.threads, 16 * launch.block_x * walk.columns)
-    describe_space(to.cell, &walk.cells)
-    describe_space(to.item, &walk.items)
-    to.jobs_per_chunk = divisor(jobs_per_chunk(walk))
-    to.jobs, to.items = chunks(walk) * jobs_per_chunk(walk), volume(&walk.items)
-    to.chunk_items, to.teams, to.rounds = walk.chunk_items or to.items, teams(walk), walk.rounds
+    launch.shared_bytes = 8 * max(4 * tour.threads, 16 * launch.block_x * tour.columns)
+    describe_space(to.cell, &tour.cells)
+    describe_space(to.item, &tour.items)
+    to.jobs_per_chunk = divisor(jobs_per_chunk(tour))
+    to.jobs, to.items = chunks(tour) * jobs_per_chunk(tour), volume(&tour.items)
+    to.chunk_items, to.teams, to.rounds = tour.chunk_items or to.items, teams(tour), tour.rounds

@@ -12,24 +12,24 @@
 // goes into dy first, after which its underflow is harmless. Whatever overflows, and any sum near
 // the subnormals, is done again in float64.
 
-struct Sums {
+struct CellSums {
   double g, gh, count;
 
-  INLINE void add(const Sums& part, double weight = 1) {
+  INLINE void add(const CellSums& part, double weight = 1) {
     g = fma(part.g, weight, g), gh = fma(part.gh, weight, gh), count += part.count;
   }
 };
 
-INLINE Sums merge_over_team(const Sums& sums, const Walk& walk) {
+INLINE CellSums merge_over_team(const CellSums& sums, const Tour& tour) {
   double values[] = {sums.gh, sums.g, sums.count};
   sum_over_team(values, variant::masked ? 3 : 1 + variant::centred);
-  return {values[1], values[0], variant::masked ? values[2] : walk.extent};
+  return {values[1], values[0], variant::masked ? values[2] : tour.extent};
 }
 
-INLINE void store_partial(const Sums& sums, const Walk& walk, Index at) {
-  walk.partials[at] = sums.gh;
-  if (variant::centred) walk.partials[walk.plane + at] = sums.g;
-  if (variant::masked) walk.partials[2 * walk.plane + at] = sums.count;
+INLINE void store_partial(const CellSums& sums, const Tour& tour, Index at) {
+  tour.partials[at] = sums.gh;
+  if (variant::centred) tour.partials[tour.plane + at] = sums.g;
+  if (variant::masked) tour.partials[2 * tour.plane + at] = sums.count;
 }
 
 // dx = rstd * (g * weight - level - h * tilt)
@@ -39,7 +39,7 @@ struct Projection {
 
 // `sums` include the weight. Given sums do not; theirs is the same for a whole statistic.
 template <class Real>
-INLINE Projection projection_of(Sums sums, const Call& call, const TeamJob& job) {
+INLINE Projection projection_of(CellSums sums, const Call& call, const TeamJob& job) {
   const Index at = job.origin[0].of[STATISTIC];
   if (variant::given) {
     const double weight = Affine<Real>(call, job).weight[0];
@@ -87,9 +87,9 @@ RARE Real wide_dx(Slope<Real> slope, Real g, Real weight, Real h) {
 }
 
 template <class Real>
-INLINE void prepare(Slope<Real>& slope, const Call& call, const Walk& walk, Index at) {
+INLINE void prepare(Slope<Real>& slope, const Call& call, const Tour& tour, Index at) {
   Projection projection = {};
-  if (!variant::frozen) projection = {walk.projections[2 * at], walk.projections[2 * at + 1]};
+  if (!variant::frozen) projection = {tour.projections[2 * at], tour.projections[2 * at + 1]};
   slope.set(projection, call.rstd[at]);
 }
 
@@ -98,17 +98,17 @@ using Slopes = PerStatistic<Slope<Real>>;
 
 // One tile of h and g, both 0 where they are not valid.
 template <class Real>
-struct Terms {
+struct TileTerms {
   Real h[MOST_VALUES], g[MOST_VALUES];
   Real x[MOST_VALUES];  // kept only if `frozen`, when h may overflow
 
   // The load step.
-  INLINE Terms(Scalers<Real>& scalers, Affine<Real>& affine, const Call& call, const Walk& walk,
-               const TeamJob& job, const PackTile& tile) {
+  INLINE TileTerms(Scalers<Real>& scalers, Affine<Real>& affine, const Call& call, const Tour& tour,
+                   const TeamJob& job, const PackTile& tile) {
     load_tile(x, call.x, variant::x, job, tile);
     load_tile(g, call.dy, variant::dy, job, tile);
     UNROLLED(k, variant::packs) {
-      scalers.move_to(call, walk, job, tile.at[k]);
+      scalers.move_to(call, tour, job, tile.at[k]);
       UNROLLED(i, variant::width) h[slot(k, i)] = scalers[i].normalize(x[slot(k, i)]);
       if (variant::activation == IDENTITY) continue;
       Real z[WIDEST];
@@ -121,8 +121,8 @@ struct Terms {
   }
 
   // They include the weight only where it moves.
-  INLINE Sums sums(Scalers<Real>& scalers, Affine<Real>& affine, const Call& call, const Walk& walk,
-                   const TeamJob& job, const PackTile& tile, int cell) const {
+  INLINE CellSums sums(Scalers<Real>& scalers, Affine<Real>& affine, const Call& call,
+                       const Tour& tour, const TeamJob& job, const PackTile& tile, int cell) const {
     const bool is_boosted = HAS_WIDER<Real> && moves(WEIGHT);
     const Real boost = is_boosted ? fmax(scalers[cell].scale, Real(1)) : 1;
     const auto sum_in_type_of = [&](auto& of_g, auto& of_gh) {
@@ -130,7 +130,7 @@ struct Terms {
       Chains<Wide> gs, ghs;
       UNROLLED(k, variant::packs) {
         const bool widens_h = variant::frozen && sizeof(Wide) > sizeof(Real);
-        if (widens_h) scalers.move_to(call, walk, job, tile.at[k]);
+        if (widens_h) scalers.move_to(call, tour, job, tile.at[k]);
         affine.move_to(call, job, tile.at[k]);
         UNROLLED(item, items_in_pack()) {
           const int i = cell + item, j = slot(k, i), n = k * items_in_pack() + item;
@@ -147,7 +147,7 @@ struct Terms {
 
     Real of_g, of_gh;
     sum_in_type_of(of_g, of_gh);
-    Sums found = {of_g, of_gh, variant::masked ? tile.count(cell) : 0.0};
+    CellSums found = {of_g, of_gh, variant::masked ? tile.count(cell) : 0.0};
     const Real size = fabs(of_g) + fabs(of_gh);
     const bool is_sound = size == 0 || (0x1p-110f < size && is_finite(size));
     if (HAS_WIDER<Real> && !is_sound) sum_in_type_of(found.g, found.gh);
@@ -158,11 +158,11 @@ struct Terms {
 
 // The store step.
 template <class Real>
-INLINE void store_dx(const Terms<Real>& terms, Slopes<Real>& slopes, Affine<Real>& affine,
-                     const Call& call, const Walk& walk, const TeamJob& job, const PackTile& tile) {
+INLINE void store_dx(const TileTerms<Real>& terms, Slopes<Real>& slopes, Affine<Real>& affine,
+                     const Call& call, const Tour& tour, const TeamJob& job, const PackTile& tile) {
   Real dx[MOST_VALUES];
   UNROLLED(k, variant::packs) {
-    slopes.move_to(call, walk, job, tile.at[k]);
+    slopes.move_to(call, tour, job, tile.at[k]);
     affine.move_to(call, job, tile.at[k]);
     const Real *g = terms.g + slot(k), *h = terms.h + slot(k), *weight = affine.weight;
     UNROLLED(i, variant::width) dx[slot(k, i)] = slopes[i].dx(g[i], weight[i], h[i]);
@@ -183,7 +183,7 @@ struct ColumnSums {
 
   INLINE ColumnSums() { UNROLLED(j, slot(variant::packs)) g[j] = gh[j] = 0; }
 
-  INLINE void add(const Terms<Real>& terms) {
+  INLINE void add(const TileTerms<Real>& terms) {
     UNROLLED(j, slot(variant::packs)) {
       const Real term = terms.g[j] * Real(1 / headroom());
       if (variant::centred) g[j] += term;
@@ -191,7 +191,7 @@ struct ColumnSums {
     }
   }
 
-  INLINE void store(const Walk& walk) {
+  INLINE void store(const Tour& tour) {
     UNROLLED(k, variant::packs) {
       UNROLLED(i, variant::width) {
         double values[] = {gh[slot(k, i)], g[slot(k, i)]};
@@ -199,138 +199,140 @@ struct ColumnSums {
         gh[slot(k, i)] = values[0], g[slot(k, i)] = values[1];
       }
       const Index item = (k * members() + member()) * variant::width;
-      if (team() != 0 || item >= walk.items) continue;
-      const Index at = blockIdx.x * walk.items + item;
-      store_pack(gh + slot(k), walk.partials, variant::partials, at, variant::width);
+      if (team() != 0 || item >= tour.items) continue;
+      const Index at = blockIdx.x * tour.items + item;
+      store_pack(gh + slot(k), tour.partials, variant::partials, at, variant::width);
       if (!variant::centred) continue;
-      store_pack(g + slot(k), walk.partials, variant::partials, walk.plane + at, variant::width);
+      store_pack(g + slot(k), tour.partials, variant::partials, tour.plane + at, variant::width);
     }
   }
 };
 
 template <class Real>
-KERNEL backward_held(const Call call, const Walk walk) {
+KERNEL backward_held(const Call call, const Tour tour) {
   const bool keeps_columns = variant::partials != ABSENT && moves(WEIGHT);
-  const int rounds = keeps_columns ? walk.rounds : 1;
+  const int rounds = keeps_columns ? tour.rounds : 1;
   ColumnSums<Real> columns;
 
   for (int round = 0; round < rounds; ++round) {
     TeamJob job;
     PackTile tile;
-    find_job(job, walk, Index(blockIdx.x) * rounds + round);
-    find_tile(tile, call, walk, job, 0);
+    find_job(job, tour, Index(blockIdx.x) * rounds + round);
+    find_tile(tile, call, tour, job, 0);
     Scalers<Real> scalers;
-    scalers.start(call, walk, job);
+    scalers.start(call, tour, job);
     Affine<Real> affine(call, job);
-    Terms<Real> terms(scalers, affine, call, walk, job, tile);
+    TileTerms<Real> terms(scalers, affine, call, tour, job, tile);
     if (keeps_columns && job.end > 0) columns.add(terms);
 
-    Sums sums = merge_over_team(terms.sums(scalers, affine, call, walk, job, tile, 0), walk);
+    CellSums sums = merge_over_team(terms.sums(scalers, affine, call, tour, job, tile, 0), tour);
     if (!moves(WEIGHT)) {
-      if (variant::partials != ABSENT && job.leads) store_partial(sums, walk, job.partial);
+      if (variant::partials != ABSENT && job.leads) store_partial(sums, tour, job.partial);
       sums.g *= affine.weight[0], sums.gh *= affine.weight[0];
     }
 
     const Index at = job.origin[0].of[STATISTIC];
     Slopes<Real> slopes;
     slopes.of[0].set(projection_of<Real>(sums, call, job), call.rstd[at]);
-    if (variant::dx != ABSENT) store_dx(terms, slopes, affine, call, walk, job, tile);
+    if (variant::dx != ABSENT) store_dx(terms, slopes, affine, call, tour, job, tile);
     if (job.leads && call.count) call.count[at] = sums.count;
   }
-  if (keeps_columns) columns.store(walk);
+  if (keeps_columns) columns.store(tour);
 }
 
 template <class Real>
-KERNEL chunk_sums(const Call call, const Walk walk) {
+KERNEL chunk_sums(const Call call, const Tour tour) {
   TeamJob job;
-  Sums sums[WIDEST];
-  find_job(job, walk, blockIdx.x);
+  CellSums sums[WIDEST];
+  find_job(job, tour, blockIdx.x);
   UNROLLED(c, cells_in_pack()) sums[c] = {};
   Scalers<Real> scalers;
   Slopes<Real> slopes;
-  scalers.start(call, walk, job);
-  if (variant::dx != ABSENT) slopes.start(call, walk, job);
+  scalers.start(call, tour, job);
+  if (variant::dx != ABSENT) slopes.start(call, tour, job);
   Affine<Real> affine(call, job);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
     PackTile tile;
-    find_tile(tile, call, walk, job, first);
-    Terms<Real> terms(scalers, affine, call, walk, job, tile);
+    find_tile(tile, call, tour, job, first);
+    TileTerms<Real> terms(scalers, affine, call, tour, job, tile);
     UNROLLED(c, cells_in_pack()) {
-      sums[c].add(terms.sums(scalers, affine, call, walk, job, tile, c));
+      sums[c].add(terms.sums(scalers, affine, call, tour, job, tile, c));
     }
-    if (variant::dx != ABSENT) store_dx(terms, slopes, affine, call, walk, job, tile);
+    if (variant::dx != ABSENT) store_dx(terms, slopes, affine, call, tour, job, tile);
   }
 
   UNROLLED(c, cells_in_pack()) {
-    const Sums total = merge_over_team(sums[c], walk);
-    if (job.leads) store_partial(total, walk, job.partial + c);
+    const CellSums total = merge_over_team(sums[c], tour);
+    if (job.leads) store_partial(total, tour, job.partial + c);
   }
 }
 
 // The job's partial sums, each times its weight if the variant has one.
 template <class Real>
-INLINE Sums sum_partials(const Call& call, const Walk& walk, const TeamJob& job) {
+INLINE CellSums sum_partials(const Call& call, const Tour& tour, const TeamJob& job) {
   constexpr int CHAIN = 32;  // two levels, because even float64 drifts over a long chain
-  Sums total = {};
+  CellSums total = {};
   for (Index first = member(); first < job.end; first += CHAIN * members()) {
     const Index end = clamped(first + CHAIN * members(), Index(0), job.end);
-    Sums chain = {};
+    CellSums chain = {};
 #pragma unroll 4
     for (Index item = first; item < end; item += members()) {
-      const Place place = item_place(walk, item);
+      const Offsets place = item_place(tour, item);
       const Index at = offset_of(DATA, job, place);
       const auto plane = [&](int n) {
-        return load_one<double>(walk.partials, variant::partials, n * walk.plane + at);
+        return load_one<double>(tour.partials, variant::partials, n * tour.plane + at);
       };
       Real weight = 1;
-      if (variant::weight != ABSENT) gather(&weight, call.weight, variant::weight, WEIGHT, job, place);
+      if (variant::weight != ABSENT) {
+        gather(&weight, call.weight, variant::weight, WEIGHT, job, place);
+      }
       const double g = variant::centred ? plane(1) : 0, count = variant::masked ? plane(2) : 0;
       chain.add({g, plane(0), count}, weight);
     }
     total.add(chain);
   }
-  return merge_over_team(total, walk);
+  return merge_over_team(total, tour);
 }
 
 // Each cell is a statistic.
 template <class Real>
-KERNEL merge_sums(const Call call, const Walk walk) {
+KERNEL merge_sums(const Call call, const Tour tour) {
   TeamJob job;
-  find_job(job, walk, blockIdx.x);
-  const Sums sums = sum_partials<Real>(call, walk, job);
+  find_job(job, tour, blockIdx.x);
+  const CellSums sums = sum_partials<Real>(call, tour, job);
   if (!job.leads) return;
   const Index at = job.origin[0].of[STATISTIC];
   if (call.count) call.count[at] = sums.count;
   const Projection projection = projection_of<Real>(sums, call, job);
-  walk.projections[2 * at] = projection.level, walk.projections[2 * at + 1] = projection.tilt;
+  tour.projections[2 * at] = projection.level, tour.projections[2 * at + 1] = projection.tilt;
 }
 
 // Each cell is a weight.
 template <class Real>
-KERNEL merge_parameters(const Call call, const Walk walk) {
+KERNEL merge_parameters(const Call call, const Tour tour) {
   TeamJob job;
-  find_job(job, walk, blockIdx.x);
-  const Sums sums = sum_partials<Real>(call, walk, job);
+  find_job(job, tour, blockIdx.x);
+  const CellSums sums = sum_partials<Real>(call, tour, job);
   if (!job.leads) return;
   store_one(sums.gh * headroom(), call.dweight, job.origin[0].of[WEIGHT]);
   store_one(sums.g * headroom(), call.dbias, job.origin[0].of[WEIGHT]);
 }
 
 template <class Real>
-KERNEL input_gradient(const Call call, const Walk walk) {
+KERNEL input_gradient(const Call call, const Tour tour) {
   TeamJob job;
   Scalers<Real> scalers;
   Slopes<Real> slopes;
-  find_job(job, walk, last_block_first());
-  scalers.start(call, walk, job);
-  slopes.start(call, walk, job);
+  find_job(job, tour, last_block_first());
+  scalers.start(call, tour, job);
+  slopes.start(call, tour, job);
   Affine<Real> affine(call, job);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
     PackTile tile;
-    find_tile(tile, call, walk, job, first);
-    Terms<Real> terms(scalers, affine, call, walk, job, tile);
-    store_dx(terms, slopes, affine, call, walk, job, tile);
+    find_tile(tile, call, tour, job, first);
+    TileTerms<Real> terms(scalers, affine, call, tour, job, tile);
+    store_dx(terms, slopes, affine, call, tour, job, tile);
   }
 }

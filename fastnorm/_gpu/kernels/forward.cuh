@@ -33,18 +33,18 @@ INLINE void store_output(Real* values, const Scalers<Real>& scalers, Affine<Real
 }
 
 template <class Real>
-KERNEL forward_held(const Call call, const Walk walk) {
+KERNEL forward_held(const Call call, const Tour tour) {
   TeamJob job;
   PackTile tile;
   Real values[MOST_VALUES];
-  find_job(job, walk, blockIdx.x);
-  find_tile(tile, call, walk, job, 0);
+  find_job(job, tour, blockIdx.x);
+  find_tile(tile, call, tour, job, 0);
   load_input(values, call, job, tile);
   zero_invalid(values, tile);
 
   PivotSums<Real> sums;
   sums.add(values, tile, 0);
-  merge_over_team(&sums, 1, counts_vary(), walk.items);
+  merge_over_team(&sums, 1, counts_vary(), tour.items);
   Scalers<Real> scalers;
   const Statistic s = statistic_of(call, sums, scalers.of[0]);
   if (job.leads) publish(call, job.origin[0].of[STATISTIC], s);
@@ -53,20 +53,20 @@ KERNEL forward_held(const Call call, const Walk walk) {
 }
 
 template <class Real>
-INLINE PivotSums<Real>* partial_moments(const Walk& walk) {
-  return reinterpret_cast<PivotSums<Real>*>(walk.partials);
+INLINE PivotSums<Real>* partial_moments(const Tour& tour) {
+  return reinterpret_cast<PivotSums<Real>*>(tour.partials);
 }
 
 template <class Real>
-KERNEL chunk_moments(const Call call, const Walk walk) {
+KERNEL chunk_moments(const Call call, const Tour tour) {
   TeamJob job;
   PivotSums<Real> sums[WIDEST];
-  find_job(job, walk, blockIdx.x);
+  find_job(job, tour, blockIdx.x);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
     PackTile tile;
     Real values[MOST_VALUES];
-    find_tile(tile, call, walk, job, first);
+    find_tile(tile, call, tour, job, first);
     load_input(values, call, job, tile);
     zero_invalid(values, tile);
     // The compiler cannot see for itself that these are equal.
@@ -76,18 +76,18 @@ KERNEL chunk_moments(const Call call, const Walk walk) {
 
   merge_over_team(sums, cells_in_pack(), counts_vary(), job.end - job.first);
   if (!job.leads) return;
-  UNROLLED(c, cells_in_pack()) partial_moments<Real>(walk)[job.partial + c] = sums[c];
+  UNROLLED(c, cells_in_pack()) partial_moments<Real>(tour)[job.partial + c] = sums[c];
 }
 
 // Each cell is a statistic, and its items are its chunks and columns. With given statistics
 // there are none.
 template <class Real>
-KERNEL merge_moments(const Call call, const Walk walk) {
+KERNEL merge_moments(const Call call, const Tour tour) {
   TeamJob job;
   PivotSums<double> sums;
-  find_job(job, walk, blockIdx.x);
+  find_job(job, tour, blockIdx.x);
   for (Index item = member(); item < job.end; item += members()) {
-    const auto part = partial_moments<Real>(walk)[offset_of(DATA, job, item_place(walk, item))];
+    const auto part = partial_moments<Real>(tour)[offset_of(DATA, job, item_place(tour, item))];
     sums.add({part.count, part.unit, part.pivot, part.sum, part.squares});
   }
   merge_over_team(&sums, 1, true, 0);
@@ -98,17 +98,17 @@ KERNEL merge_moments(const Call call, const Walk walk) {
 }
 
 template <class Real>
-KERNEL normalize(const Call call, const Walk walk) {
+KERNEL normalize(const Call call, const Tour tour) {
   TeamJob job;
   Scalers<Real> scalers;
-  find_job(job, walk, last_block_first());
-  scalers.start(call, walk, job);
+  find_job(job, tour, last_block_first());
+  scalers.start(call, tour, job);
   Affine<Real> affine(call, job);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
     PackTile tile;
     Real values[MOST_VALUES];
-    find_tile(tile, call, walk, job, first);
+    find_tile(tile, call, tour, job, first);
     load_input(values, call, job, tile);
     if (variant::y != ABSENT) store_output(values, scalers, affine, call, job, tile);
   }
@@ -116,16 +116,16 @@ KERNEL normalize(const Call call, const Walk walk) {
 
 // The weight is the scale, and the bias the shift.
 template <class Real>
-KERNEL requantize(const Call call, const Walk walk) {
+KERNEL requantize(const Call call, const Tour tour) {
   TeamJob job;
-  find_job(job, walk, blockIdx.x);
+  find_job(job, tour, blockIdx.x);
   Affine<float> affine(call, job);
 
   for (Index first = job.first; first < job.end; first += tile_items()) {
     PackTile tile;
     int levels[MOST_VALUES];
     float values[MOST_VALUES];
-    find_tile(tile, call, walk, job, first);
+    find_tile(tile, call, tour, job, first);
     load_tile(levels, call.x, variant::x, job, tile);
     UNROLLED(k, variant::packs) {
       affine.move_to(call, job, tile.at[k]);

@@ -1,4 +1,4 @@
-// The ends of a type's range, and the powers of two that keep a value from them at no cost in digits.
+// The ends of a type's range, and the powers of two that keep a value from them exactly.
 
 template <class Real>
 constexpr bool HAS_WIDER = sizeof(Real) < sizeof(double);

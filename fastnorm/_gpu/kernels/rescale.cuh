@@ -1,7 +1,7 @@
 // y = (x - mean) * scale, or x * scale + mean, between arrays of any strides. Neighbouring threads
 // write neighbouring values of y. Real is always double, as on the CPU.
 
-struct Rescaling {
+struct RescaleCall {
   const char* x;
   char* y;
   const char *mean, *scale;
@@ -10,13 +10,13 @@ struct Rescaling {
 };
 
 template <class Real>
-KERNEL rescale(const Rescaling call) {
+KERNEL rescale(const RescaleCall call) {
   const Index first = Index(blockIdx.x) * variant::packs * variant::threads + threadIdx.x;
   Real values[MOST_PACKS];
   Index targets[MOST_PACKS];
   UNROLLED(k, variant::packs) {
     const Index index = clamped(first + k * variant::threads, Index(0), call.count - 1);
-    const Place at = cell_place(call.loop, index);
+    const Offsets at = cell_place(call.loop, index);
     const Real x = load_one<Real>(call.x + at.of[0], variant::x, 0);
     const Real mean = load_one<Real>(call.mean + at.of[2], FLOAT64, 0);
     const Real scale = load_one<Real>(call.scale + at.of[3], FLOAT64, 0);

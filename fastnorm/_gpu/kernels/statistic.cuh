@@ -96,7 +96,7 @@ INLINE void publish(const Call& call, Index at, const Statistic& s) {
 }
 
 template <class Real>
-INLINE void prepare(Scaler<Real>& scaler, const Call& call, const Walk&, Index at) {
+INLINE void prepare(Scaler<Real>& scaler, const Call& call, const Tour&, Index at) {
   if (variant::given && variant::dy == ABSENT) {
     const Statistic s = given_statistic(call, at);
     scaler.set(s.mean, s.rstd);
@@ -111,17 +111,18 @@ struct PerStatistic {
   T of[WIDEST];
 
   // Every thread of the block must call it.
-  INLINE void start(const Call& call, const Walk& walk, const TeamJob& job) {
+  INLINE void start(const Call& call, const Tour& tour, const TeamJob& job) {
     if (moves(STATISTIC)) return;
     share_out(of, spreads(STATISTIC) ? cells_in_pack() : 1, [&](T& one, int c) {
-      prepare(one, call, walk, cell_place(walk.cell, job.cell | unsigned(c)).of[STATISTIC]);
+      prepare(one, call, tour, cell_place(tour.cell, job.cell | unsigned(c)).of[STATISTIC]);
     });
   }
 
-  INLINE void move_to(const Call& call, const Walk& walk, const TeamJob& job, const Place& place) {
+  INLINE void move_to(const Call& call, const Tour& tour, const TeamJob& job,
+                      const Offsets& place) {
     if (!moves(STATISTIC)) return;
     UNROLLED(i, spreads(STATISTIC) ? variant::width : 1) {
-      prepare(of[i], call, walk, offset_of(STATISTIC, job, place, i));
+      prepare(of[i], call, tour, offset_of(STATISTIC, job, place, i));
     }
   }
 

@@ -5,12 +5,12 @@
 // Four for each thread, or with `variant::columns` sixteen for each team if that is more.
 extern __shared__ __align__(16) double exchange[];
 
-enum Axis { X, Y };
+enum BlockAxis { X, Y };
 
-INLINE Axis member_axis() { return variant::interleaved ? Y : X; }
-INLINE Axis team_axis() { return variant::interleaved ? X : Y; }
+INLINE BlockAxis member_axis() { return variant::interleaved ? Y : X; }
+INLINE BlockAxis team_axis() { return variant::interleaved ? X : Y; }
 
-INLINE int threads_along(Axis axis) {
+INLINE int threads_along(BlockAxis axis) {
   if (!variant::members) return axis == X ? blockDim.x : blockDim.y;
   return axis == member_axis() ? variant::members : variant::teams;
 }
@@ -22,7 +22,7 @@ INLINE int team() { return variant::interleaved ? threadIdx.x : threadIdx.y; }
 // Combines `count` values along an axis of the block, whose width is a power of two or whole warps.
 // The order is fixed, and each thread gets the same bits. Every thread of the block must call it.
 template <class T, class Combine>
-INLINE void combine_along(Axis axis, T* values, int count, Combine combine) {
+INLINE void combine_along(BlockAxis axis, T* values, int count, Combine combine) {
   const int width = threads_along(X), threads = width * threads_along(Y);
   const int spacing = axis == X ? 1 : width, span = axis == X ? width : threads;
   UNROLLED(level, 5) {
@@ -47,7 +47,7 @@ INLINE void combine_along(Axis axis, T* values, int count, Combine combine) {
 }
 
 template <class T>
-INLINE void sum_along(Axis axis, T* values, int count) {
+INLINE void sum_along(BlockAxis axis, T* values, int count) {
   combine_along(axis, values, count, [](T a, T b) { return a + b; });
 }
 

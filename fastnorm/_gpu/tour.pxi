@@ -1,7 +1,7 @@
-# Shares an array among blocks, teams and threads. kernels/walk.cuh defines the words used here.
+# Shares an array among blocks, teams and threads. kernels/tour.cuh defines the words used here.
 # It needs nothing from the includer.
 #
-# Where a walk sums for a statistic, its shape depends on that statistic's extent and on one
+# Where a tour sums for a statistic, its shape depends on that statistic's extent and on one
 # sample's layout, never on the number of samples, the device or a pointer. That keeps the bits.
 
 from libc.string cimport memset
@@ -53,7 +53,7 @@ cdef struct Space:
     Dimension of[6]  # innermost first
 
 
-cdef struct Walk:
+cdef struct Tour:
     Space cells, items
     Index threads, members, idle_teams, packs, width, rounds
     Index chunk_items  # 0 if a cell is never cut
@@ -64,8 +64,8 @@ cdef struct Walk:
     bint tailored
 
 
-# The part of a walk that is compiled into a kernel.
-cdef struct Layout:
+# The part of a tour that is compiled into a kernel.
+cdef struct TourShape:
     int threads  # at most
     int members, teams  # 0 leaves them to the launch
     int interleaved, columns, chunked
@@ -139,99 +139,99 @@ cdef bint varies(const Space* space, int operand) noexcept:
     return False
 
 
-cdef Index teams(const Walk* walk) noexcept:
-    return walk.threads // walk.members - walk.idle_teams
+cdef Index teams(const Tour* tour) noexcept:
+    return tour.threads // tour.members - tour.idle_teams
 
 
-cdef Index tile_items(const Walk* walk) noexcept:
-    return walk.packs * walk.members * (1 if walk.columns else walk.width)
+cdef Index tile_items(const Tour* tour) noexcept:
+    return tour.packs * tour.members * (1 if tour.columns else tour.width)
 
 
-cdef bint is_whole(const Walk* walk) noexcept:
-    return walk.tailored and volume(&walk.items) % tile_items(walk) == 0
+cdef bint is_whole(const Tour* tour) noexcept:
+    return tour.tailored and volume(&tour.items) % tile_items(tour) == 0
 
 
-cdef Index chunks(const Walk* walk) noexcept:
-    return ceil_div(volume(&walk.items), walk.chunk_items) if walk.chunk_items else 1
+cdef Index chunks(const Tour* tour) noexcept:
+    return ceil_div(volume(&tour.items), tour.chunk_items) if tour.chunk_items else 1
 
 
-cdef Index jobs_per_chunk(const Walk* walk) noexcept:
-    return volume(&walk.cells) // (walk.width if walk.columns else 1)
+cdef Index jobs_per_chunk(const Tour* tour) noexcept:
+    return volume(&tour.cells) // (tour.width if tour.columns else 1)
 
 
-cdef Index blocks(const Walk* walk) noexcept:
-    return ceil_div(chunks(walk) * jobs_per_chunk(walk), teams(walk) * walk.rounds)
+cdef Index blocks(const Tour* tour) noexcept:
+    return ceil_div(chunks(tour) * jobs_per_chunk(tour), teams(tour) * tour.rounds)
 
 
-cdef Layout layout_of(const Walk* walk) noexcept:
-    cdef Layout layout = Layout(
-        threads=walk.threads, members=walk.members, teams=walk.threads // walk.members,
-        interleaved=walk.interleaved, columns=walk.columns, chunked=walk.chunk_items != 0,
-        whole=is_whole(walk), packs=walk.packs, width=walk.width, cell_rank=walk.cells.rank,
-        item_rank=walk.items.rank, moving=0, spread=0, packed=0, cells_still=0,
+cdef TourShape shape_of(const Tour* tour) noexcept:
+    cdef TourShape shape = TourShape(
+        threads=tour.threads, members=tour.members, teams=tour.threads // tour.members,
+        interleaved=tour.interleaved, columns=tour.columns, chunked=tour.chunk_items != 0,
+        whole=is_whole(tour), packs=tour.packs, width=tour.width, cell_rank=tour.cells.rank,
+        item_rank=tour.items.rank, moving=0, spread=0, packed=0, cells_still=0,
     )
-    cdef Space along = walk.cells if walk.columns else walk.items  # what a pack can cross
+    cdef Space along = tour.cells if tour.columns else tour.items  # what a pack can cross
     cdef int operand, d
-    if not walk.tailored:
-        layout.threads = max(power_of_two(walk.threads), tuning.stream_threads)
-        layout.members = layout.teams = 0
-    along.rank = 0 if walk.columns else min(along.rank, 1)
-    while volume(&along) % walk.width:
+    if not tour.tailored:
+        shape.threads = max(power_of_two(tour.threads), tuning.stream_threads)
+        shape.members = shape.teams = 0
+    along.rank = 0 if tour.columns else min(along.rank, 1)
+    while volume(&along) % tour.width:
         along.rank += 1
     for operand in range(OPERANDS):
-        layout.moving |= varies(&walk.items, operand) << operand
-        layout.spread |= varies(&along, operand) << operand
+        shape.moving |= varies(&tour.items, operand) << operand
+        shape.spread |= varies(&along, operand) << operand
         if along.of[0].stride[operand] == 1 and dense_volume(&along, operand) == volume(&along):
-            layout.packed |= 1 << operand
-        for d in range(walk.cells.rank if walk.columns else 0):
-            layout.cells_still |= (not walk.cells.of[d].stride[operand]) << d * OPERANDS + operand
-    return layout
+            shape.packed |= 1 << operand
+        for d in range(tour.cells.rank if tour.columns else 0):
+            shape.cells_still |= (not tour.cells.of[d].stride[operand]) << d * OPERANDS + operand
+    return shape
 
 
-cdef void pack_along_items(Walk* walk, Index widest, Index values) noexcept:
+cdef void pack_along_items(Tour* tour, Index widest, Index values) noexcept:
     """Set the width of a pack, and the most packs that a thread may hold."""
-    if walk.items.rank and walk.items.of[0].stride[DATA] == 1:
-        walk.width = common_power(widest, walk.items.of[0].size)
-    if walk.width == 2 < widest and not walk.tailored:
-        walk.width = 1  # too small a gain for kernels of its own
-    walk.packs = min(max(values // walk.width, 1), MOST_PACKS)
+    if tour.items.rank and tour.items.of[0].stride[DATA] == 1:
+        tour.width = common_power(widest, tour.items.of[0].size)
+    if tour.width == 2 < widest and not tour.tailored:
+        tour.width = 1  # too small a gain for kernels of its own
+    tour.packs = min(max(values // tour.width, 1), MOST_PACKS)
 
 
-cdef Index sector_members(const Walk* walk, Index count, Index widest) noexcept:
+cdef Index sector_members(const Tour* tour, Index count, Index widest) noexcept:
     """The smallest team whose packs fill a 32-byte sector, if `count` packs are enough."""
-    return min(2 * widest // walk.width, power_of_two(count + 1) // 2)
+    return min(2 * widest // tour.width, power_of_two(count + 1) // 2)
 
 
-cdef void fit_packs(Walk* walk, Index count) noexcept:
+cdef void fit_packs(Tour* tour, Index count) noexcept:
     """No more of them than the team needs for `count`."""
-    cdef Index needed = ceil_div(count, walk.members)
-    walk.packs = min(walk.packs, needed if walk.tailored else power_of_two(needed))
+    cdef Index needed = ceil_div(count, tour.members)
+    tour.packs = min(tour.packs, needed if tour.tailored else power_of_two(needed))
 
 
-cdef bint hold(Walk* walk, Index widest, Index values) noexcept:
+cdef bint hold(Tour* tour, Index widest, Index values) noexcept:
     """One tile for each cell. False if a block cannot hold that much.
 
     `widest` values make 16 bytes, and a thread may hold `values`.
     """
-    pack_along_items(walk, widest, values)
-    cdef Index count = volume(&walk.items) // walk.width, needed = ceil_div(count, walk.packs)
+    pack_along_items(tour, widest, values)
+    cdef Index count = volume(&tour.items) // tour.width, needed = ceil_div(count, tour.packs)
     # Where cells interleave in memory, a block takes enough of them to use 64 bytes in a row.
-    cdef Index run = dense_volume(&walk.items, DATA), abreast = 1
-    if run < volume(&walk.items):
-        abreast = power_of_two(min(ceil_div(4 * widest, run), walk.cells.of[0].size))
-    walk.interleaved = abreast > 1 and run == walk.width
-    walk.members = power_of_two(needed)
+    cdef Index run = dense_volume(&tour.items, DATA), abreast = 1
+    if run < volume(&tour.items):
+        abreast = power_of_two(min(ceil_div(4 * widest, run), tour.cells.of[0].size))
+    tour.interleaved = abreast > 1 and run == tour.width
+    tour.members = power_of_two(needed)
     if abreast == 1 and needed > tuning.least_threads:
-        walk.members = ceil_div(needed, WARP) * WARP  # alone in its block, so whole warps will do
-    elif not walk.interleaved:
-        walk.members = max(walk.members, sector_members(walk, count, widest))
-    walk.threads = max(walk.members * abreast, tuning.least_threads)
-    fit_packs(walk, count)
+        tour.members = ceil_div(needed, WARP) * WARP  # alone in its block, so whole warps will do
+    elif not tour.interleaved:
+        tour.members = max(tour.members, sector_members(tour, count, widest))
+    tour.threads = max(tour.members * abreast, tuning.least_threads)
+    fit_packs(tour, count)
     # The largest block leaves a thread too few registers for the offsets of more than 8 packs.
-    return walk.members * abreast <= tuning.held_threads // (1 if walk.packs <= 8 else 2)
+    return tour.members * abreast <= tuning.held_threads // (1 if tour.packs <= 8 else 2)
 
 
-cdef void stream(Walk* walk, Index widest, Index values, Purpose purpose) noexcept:
+cdef void stream(Tour* tour, Index widest, Index values, Purpose purpose) noexcept:
     """Cells cut into chunks, with packs along whichever is innermost in memory.
 
     Each of a thread's columns costs it registers, so for dx it takes at most four. Moments also
@@ -239,53 +239,53 @@ cdef void stream(Walk* walk, Index widest, Index values, Purpose purpose) noexce
     """
     cdef bint for_moments = purpose == FOR_MOMENTS
     cdef Index most_columns = min(widest, 4) if purpose == FOR_DX else widest
-    cdef Index count = volume(&walk.items), least_tiles = tuning.least_tiles
+    cdef Index count = volume(&tour.items), least_tiles = tuning.least_tiles
     cdef Index strips = 1, line, abreast, tiles
-    walk.threads = tuning.stream_threads
-    walk.interleaved = walk.columns = walk.cells.rank and walk.cells.of[0].stride[DATA] == 1
-    if walk.columns:
-        line = dense_volume(&walk.cells, DATA)
-        walk.width = common_power(max(widest // 2, 2) if for_moments else most_columns, line)
-        walk.threads = max(walk.threads // (1 + for_moments), WARP)
-        walk.tailored = for_moments or purpose == FOR_Y
-        walk.packs = min(max(values // walk.width, 1), 8, power_of_two(count))
+    tour.threads = tuning.stream_threads
+    tour.interleaved = tour.columns = tour.cells.rank and tour.cells.of[0].stride[DATA] == 1
+    if tour.columns:
+        line = dense_volume(&tour.cells, DATA)
+        tour.width = common_power(max(widest // 2, 2) if for_moments else most_columns, line)
+        tour.threads = max(tour.threads // (1 + for_moments), WARP)
+        tour.tailored = for_moments or purpose == FOR_Y
+        tour.packs = min(max(values // tour.width, 1), 8, power_of_two(count))
         # A block reads 128 bytes of each row, or all of a row that is not much longer.
-        strips, abreast = line // walk.width, min(8 * widest // walk.width, WARP)
+        strips, abreast = line // tour.width, min(8 * widest // tour.width, WARP)
         if strips <= min(2 * abreast, WARP):
             abreast = power_of_two(strips)
-        least_tiles = max(least_tiles, (1 + for_moments) * tuning.column_items // walk.packs)
-        walk.members = power_of_two(ceil_div(count, walk.packs * least_tiles))
-        walk.members = min(walk.members, walk.threads // abreast)
+        least_tiles = max(least_tiles, (1 + for_moments) * tuning.column_items // tour.packs)
+        tour.members = power_of_two(ceil_div(count, tour.packs * least_tiles))
+        tour.members = min(tour.members, tour.threads // abreast)
     else:
-        pack_along_items(walk, widest, values)
-        count //= walk.width
-        walk.members = power_of_two(ceil_div(count, walk.packs))
-        walk.members = min(max(walk.members, sector_members(walk, count, widest)), walk.threads)
-        if walk.tailored or 4 * count <= walk.packs * walk.members:  # Few streams are so short.
-            fit_packs(walk, count)
+        pack_along_items(tour, widest, values)
+        count //= tour.width
+        tour.members = power_of_two(ceil_div(count, tour.packs))
+        tour.members = min(max(tour.members, sector_members(tour, count, widest)), tour.threads)
+        if tour.tailored or 4 * count <= tour.packs * tour.members:  # Few streams are so short.
+            fit_packs(tour, count)
 
-    tiles = ceil_div(count, walk.packs * walk.members) * ceil_div(strips, teams(walk))
+    tiles = ceil_div(count, tour.packs * tour.members) * ceil_div(strips, teams(tour))
     tiles = min(max(ceil_div(tiles, tuning.busy_blocks), least_tiles), tuning.most_tiles)
     if for_moments:
         tiles = min(tiles, tuning.moment_tiles)
-    walk.chunk_items = tiles * tile_items(walk)
-    if strips <= teams(walk):
-        walk.idle_teams = teams(walk) % strips
+    tour.chunk_items = tiles * tile_items(tour)
+    if strips <= teams(tour):
+        tour.idle_teams = teams(tour) % strips
 
 
-cdef void merge(Walk* walk, bint interleaved) noexcept:
+cdef void merge(Tour* tour, bint interleaved) noexcept:
     """One team for each cell of an array of partial sums."""
     cdef Index abreast = 8 if interleaved else 1
-    if not walk.items.rank:
-        append(&walk.items, 1, volume(&walk.cells), 0, 0)  # One chunk takes the kernel of several.
-    walk.members = power_of_two(ceil_div(volume(&walk.items), 4))
-    walk.members = min(walk.members, 2 * tuning.stream_threads // abreast)
-    walk.threads = max(walk.members * abreast, tuning.least_threads)
-    walk.interleaved, walk.tailored = interleaved, False
+    if not tour.items.rank:
+        append(&tour.items, 1, volume(&tour.cells), 0, 0)  # One chunk takes the kernel of several.
+    tour.members = power_of_two(ceil_div(volume(&tour.items), 4))
+    tour.members = min(tour.members, 2 * tuning.stream_threads // abreast)
+    tour.threads = max(tour.members * abreast, tuning.least_threads)
+    tour.interleaved, tour.tailored = interleaved, False
 
 
-cdef Walk empty_walk() noexcept:
-    cdef Walk walk
-    memset(&walk, 0, sizeof(walk))
-    walk.members = walk.packs = walk.width = walk.rounds = 1
-    return walk
+cdef Tour empty_tour() noexcept:
+    cdef Tour tour
+    memset(&tour, 0, sizeof(tour))
+    tour.members = tour.packs = tour.width = tour.rounds = 1
+    return tour

@@ -1,4 +1,4 @@
-// How a kernel crosses an array. walk.pxi divides its dimensions in two: a *cell* is what gets
+// How a kernel crosses an array. tour.pxi divides its dimensions in two: a *cell* is what gets
 // one sum (a statistic, a column, a weight), and its *items* are what is summed. A *job* is one
 // chunk of one cell's items, and belongs to one team. Each member takes a *tile* at a time:
 // `variant::packs` packs of `variant::width` values, all loaded before any is used.
@@ -6,10 +6,10 @@
 // A pack is consecutive in memory. It holds items of one cell, or with `variant::columns`, the
 // same item of neighbouring cells; a job then covers all of those.
 
-// The arrays that a walk indexes. DATA is any full-size array, or the partial sums in a merge.
+// The arrays that a tour indexes. DATA is any full-size array, or the partial sums in a merge.
 enum Operand { DATA, STATISTIC, WEIGHT, MASK, OPERANDS };
 
-struct Place {
+struct Offsets {
   Index of[OPERANDS];
 };
 
@@ -24,10 +24,10 @@ struct Divisor {
 
 struct Dimension {
   Divisor size;
-  Place stride;
+  Offsets stride;
 };
 
-struct Walk {
+struct Tour {
   Dimension cell[5], item[5];  // innermost first
   Divisor jobs_per_chunk;
   Index jobs, items, chunk_items;
@@ -55,8 +55,8 @@ INLINE Index take(Index& index, const Dimension& dimension, bool outermost) {
   return whole - index * dimension.size.value;
 }
 
-INLINE Place cell_place(const Dimension* cells, Index cell) {
-  Place place = {};
+INLINE Offsets cell_place(const Dimension* cells, Index cell) {
+  Offsets place = {};
   UNROLLED(d, variant::cell_rank) {
     const Index at = take(cell, cells[d], d == variant::cell_rank - 1);
     UNROLLED(operand, OPERANDS) {
@@ -68,16 +68,16 @@ INLINE Place cell_place(const Dimension* cells, Index cell) {
   return place;
 }
 
-INLINE Place item_place(const Walk& walk, Index item) {
-  Place place = {};
+INLINE Offsets item_place(const Tour& tour, Index item) {
+  Offsets place = {};
   UNROLLED(d, variant::item_rank) {
-    const Index at = take(item, walk.item[d], d == variant::item_rank - 1);
+    const Index at = take(item, tour.item[d], d == variant::item_rank - 1);
     const bool along_pack = d == 0 && !variant::columns;
     UNROLLED(operand, OPERANDS) {
       if (along_pack && is_packed(operand)) {
         place.of[operand] += at;
       } else if (moves(operand) && (!along_pack || spreads(operand))) {
-        place.of[operand] += at * walk.item[d].stride.of[operand];
+        place.of[operand] += at * tour.item[d].stride.of[operand];
       }
     }
   }
@@ -90,27 +90,27 @@ struct TeamJob {
   Index cell;        // the first of them, a multiple of their number
   Index partial;     // where, in a plane of partial sums
   Index first, end;  // items
-  Place origin[WIDEST];
+  Offsets origin[WIDEST];
 };
 
-INLINE void find_job(TeamJob& job, const Walk& walk, Index turn) {
-  const Index wanted = turn * walk.teams + unsigned(team());
-  const bool active = team() < walk.teams && wanted < walk.jobs;
+INLINE void find_job(TeamJob& job, const Tour& tour, Index turn) {
+  const Index wanted = turn * tour.teams + unsigned(team());
+  const bool active = team() < tour.teams && wanted < tour.jobs;
   const Index index = active ? wanted : 0;
-  const Index chunk = variant::chunked ? walk.jobs_per_chunk.divide(index) : 0;
-  job.cell = (index - chunk * walk.jobs_per_chunk.value) * cells_in_pack();
+  const Index chunk = variant::chunked ? tour.jobs_per_chunk.divide(index) : 0;
+  job.cell = (index - chunk * tour.jobs_per_chunk.value) * cells_in_pack();
   job.leads = active && member() == 0;
   job.partial = index * cells_in_pack();
-  job.first = chunk * walk.chunk_items;
-  job.end = active ? min(job.first + walk.chunk_items, walk.items) : 0;
-  UNROLLED(c, cells_in_pack()) job.origin[c] = cell_place(walk.cell, job.cell + c);
+  job.first = chunk * tour.chunk_items;
+  job.end = active ? min(job.first + tour.chunk_items, tour.items) : 0;
+  UNROLLED(c, cells_in_pack()) job.origin[c] = cell_place(tour.cell, job.cell + c);
 }
 
 // A second pass starts on what the first one left in the cache.
 INLINE Index last_block_first() { return gridDim.x - 1 - blockIdx.x; }
 
 // The offset in `operand` of value i of the pack at `place`.
-INLINE Index offset_of(int operand, const TeamJob& job, const Place& place, int i = 0) {
+INLINE Index offset_of(int operand, const TeamJob& job, const Offsets& place, int i = 0) {
   if (is_packed(operand)) return job.origin[0].of[operand] + place.of[operand] + i;
   return job.origin[spreads(operand) ? cell_of(i) : 0].of[operand] + place.of[operand];
 }
@@ -118,15 +118,15 @@ INLINE Index offset_of(int operand, const TeamJob& job, const Place& place, int 
 // The values of `operand` that go with the pack at `place`.
 template <class Real>
 INLINE void gather(Real* values, const void* array, int type, int operand, const TeamJob& job,
-                   const Place& place) {
+                   const Offsets& place) {
   if (is_packed(operand)) {
     const Index at = offset_of(operand, job, place);
     load_pack(values, array, type, at, variant::width, variant::aligned_small);
     return;
   }
   UNROLLED(i, variant::width) {
-    const bool differs = i == 0 || spreads(operand);
-    values[i] = differs ? load_one<Real>(array, type, offset_of(operand, job, place, i)) : values[0];
+    const Index at = offset_of(operand, job, place, i);
+    values[i] = i == 0 || spreads(operand) ? load_one<Real>(array, type, at) : values[0];
   }
 }
 
@@ -138,7 +138,7 @@ INLINE int slot(int k, int i = 0) { return k * variant::width + i; }
 // A pack past the job's end reads an earlier one instead, so that no load waits behind a branch.
 // Where tiles are `whole`, only a team without a job has such packs, and its sums are never used.
 struct PackTile {
-  Place at[MOST_PACKS];
+  Offsets at[MOST_PACKS];
   bool inside[MOST_PACKS];
   unsigned long long unmasked;  // a bit for each slot
 
@@ -157,7 +157,7 @@ struct PackTile {
   }
 };
 
-INLINE void find_tile(PackTile& tile, const Call& call, const Walk& walk, const TeamJob& job,
+INLINE void find_tile(PackTile& tile, const Call& call, const Tour& tour, const TeamJob& job,
                       Index first) {
   const Index own = first + member() * items_in_pack();
   const int left = clamped(job.end - own, Index(0), Index(tile_items()));
@@ -166,7 +166,7 @@ INLINE void find_tile(PackTile& tile, const Call& call, const Walk& walk, const 
     const int ahead = k * members() * items_in_pack();
     tile.inside[k] = variant::whole ? first < job.end : ahead < left;
     const Index item = variant::whole ? own + ahead : (left ? own : 0) + (ahead < left ? ahead : 0);
-    tile.at[k] = item_place(walk, item);
+    tile.at[k] = item_place(tour, item);
     if (variant::masked) {
       unsigned mask[WIDEST], bits = 0;
       gather(mask, call.mask, BOOL, MASK, job, tile.at[k]);
@@ -214,15 +214,15 @@ struct Affine {
   Real weight[WIDEST], bias[WIDEST];
 
   INLINE Affine(const Call& call, const TeamJob& job) {
-    if (!moves(WEIGHT)) load(call, job, Place{});
+    if (!moves(WEIGHT)) load(call, job, Offsets{});
   }
 
-  INLINE void move_to(const Call& call, const TeamJob& job, const Place& place) {
+  INLINE void move_to(const Call& call, const TeamJob& job, const Offsets& place) {
     if (moves(WEIGHT)) load(call, job, place);
   }
 
  private:
-  INLINE void load(const Call& call, const TeamJob& job, const Place& place) {
+  INLINE void load(const Call& call, const TeamJob& job, const Offsets& place) {
     UNROLLED(i, variant::width) weight[i] = 1, bias[i] = 0;
     if (variant::weight != ABSENT) gather(weight, call.weight, variant::weight, WEIGHT, job, place);
     if (variant::bias != ABSENT) gather(bias, call.bias, variant::bias, WEIGHT, job, place);
