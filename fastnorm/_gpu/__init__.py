@@ -5,6 +5,13 @@ from __future__ import annotations
 from fastnorm._arrays.ndarrays import import_cupy
 
 
+def is_available() -> bool:
+    try:
+        return bool(import_cupy().cuda.runtime.getDeviceCount())
+    except (ImportError, RuntimeError):
+        return False
+
+
 def describe() -> str:
     """One line on the GPUs that CuPy can reach, or on why there are none."""
     try:

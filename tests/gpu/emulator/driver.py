@@ -100,7 +100,13 @@ DOUBLES = {
     # Work is done as it is queued, so there is never anything to wait for.
     **dict.fromkeys(
         [
-            *("streamSynchronize", "streamWaitEvent", "streamIsCapturing", "streamDestroy"),
+            *(
+                "deviceSynchronize",
+                "streamSynchronize",
+                "streamWaitEvent",
+                "streamIsCapturing",
+                "streamDestroy",
+            ),
             *("eventRecord", "eventQuery", "eventDestroy"),
             *("_ensure_context", "moduleUnload", "funcGetAttribute"),
         ],
