@@ -6,11 +6,13 @@ docs/install.md lists the environment variables that steer the build.
 import copy
 import hashlib
 import os
+import platform
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import Cython
@@ -22,6 +24,14 @@ from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("fastnorm/_cpu/kernels")
 OPENMP_MODULES = ["fastnorm._cpu.runtime", "fastnorm._cpu.threads"]
+# For compiling, and for linking. Apple's clang hides OpenMP behind its preprocessor, and leaves the
+# runtime to Homebrew, which keeps it off the search paths.
+LIBOMP = "/opt/homebrew/opt/libomp" if platform.machine() == "arm64" else "/usr/local/opt/libomp"
+OPENMP_FLAGS = [
+    (["-fopenmp"], ["-fopenmp"]),
+    (["-Xpreprocessor", "-fopenmp", f"-I{LIBOMP}/include"], [f"-L{LIBOMP}/lib", "-lomp"]),
+]
+OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_level() * _OPENMP; }\n"
 
 DIRECTIVES = (
     "language_level=3,cdivision=True,boundscheck=False,wraparound=False,"
@@ -101,30 +111,32 @@ class BuildExtensions(build_ext):
             self.build_temp = f"{self.build_lib}/temp"
 
     def build_extensions(self) -> None:
-        if self.uses_openmp():
-            for name in OPENMP_MODULES:
-                self.ext_map[name].extra_compile_args.append("-fopenmp")
-                self.ext_map[name].extra_link_args.append("-fopenmp")
+        compiling, linking = self.openmp_flags()
+        for name in OPENMP_MODULES:
+            self.ext_map[name].extra_compile_args += compiling
+            self.ext_map[name].extra_link_args += linking
         self.remove_unwanted_kernels()
         self.fingerprints = {ext.name: self.fingerprint(ext) for ext in self.extensions}
         self.translating = {Path(ext.sources[0]): threading.Lock() for ext in self.extensions}
         self.translated: set[Path] = set()
         super().build_extensions()
 
-    def uses_openmp(self) -> bool:
+    def openmp_flags(self) -> tuple[list[str], list[str]]:
         setting = os.environ.get("FASTNORM_OPENMP")
-        if setting in ("0", "1"):
-            return setting == "1"
-        with tempfile.TemporaryDirectory() as folder:
-            probe = Path(folder, "probe.c")
-            probe.write_text("#include <omp.h>\nint main(void) { return omp_get_level(); }\n")
-            try:
-                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
-                self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"])
-            except (CompileError, LinkError):
-                self.warn("the compiler has no OpenMP, so fastnorm will run on one thread")
-                return False
-        return True
+        if setting == "0":
+            return [], []
+        for compiling, linking in OPENMP_FLAGS:
+            with tempfile.TemporaryDirectory() as folder, suppress(CompileError, LinkError):
+                probe = Path(folder, "probe.c")
+                probe.write_text(OPENMP_PROBE)
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=compiling)
+                self.compiler.link_shared_object(objects, "probe", folder, extra_postargs=linking)
+                return compiling, linking
+        lack = "the compiler has no OpenMP (clang needs libomp; on macOS, `brew install libomp`)"
+        if setting == "1":
+            sys.exit(f"FASTNORM_OPENMP is 1, but {lack}")
+        self.warn(f"{lack}, so fastnorm will run on one thread")
+        return [], []
 
     def remove_unwanted_kernels(self) -> None:
         """Kernels left by an earlier build would be loaded, and may not match this driver."""

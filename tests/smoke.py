@@ -1,4 +1,7 @@
-"""Checks an installation that has only NumPy: every norm, forward and backward, on each ISA."""
+"""Checks a wheel with only NumPy: its threads, and each norm, forward and backward, on each ISA."""
+
+import sys
+import sysconfig
 
 import numpy as np
 from support import reference
@@ -17,6 +20,8 @@ def check(function, x, dy, *parameters, **options):
 
 def main():
     fastnorm.show_config()
+    fastnorm.set_num_threads(2)
+    assert fastnorm.get_num_threads() == 2, "the wheel was built without OpenMP"
     rng = np.random.default_rng(0)
     for name in set(isa.built()) & set(isa.supported()):
         driver.use_isa(name)
@@ -30,6 +35,8 @@ def main():
                 check("layer_norm", x, dy, weight, bias, axis=axis)
                 check("rms_norm", x, dy, weight, axis=axis)
                 check("mvn", x, dy, axis=(2, axis))
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        assert not sys._is_gil_enabled(), "one of the modules turned the GIL on"
 
 
 if __name__ == "__main__":

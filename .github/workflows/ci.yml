@@ -40,7 +40,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
-      - run: python -m pip install build "cibuildwheel>=3"
+      - run: python -m pip install build "cibuildwheel>=3.2"
       - run: python -m build --sdist
       - run: python -m cibuildwheel --output-dir wheelhouse dist/*.tar.gz
       - uses: actions/upload-artifact@v4
