@@ -27,9 +27,10 @@ class Arithmetic(Operands):
     ) -> Any:
         """A new array in C order."""
         strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
+        library = library or self.library
         with self.active():
-            obj = (library or self.library).empty(shape, strides, dtype, self.x.device)
-            obj[...] = values
+            obj = library.empty(shape, strides, dtype, self.x.device)
+            obj[...] = library.widened(values) if dtype == DType.FLOAT64 else values
         return obj
 
     def small(self, obj: object, name: str, shape: Shape, dtype: DType = DType.FLOAT64) -> Any:

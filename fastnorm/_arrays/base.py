@@ -46,6 +46,10 @@ class Library(ABC):
     def cast(self, obj: Any, dtype: DType) -> Any:
         """For small arrays. A scalar that arithmetic returned becomes an array again."""
 
+    def widened(self, values: Any) -> Any:
+        """For small arrays, on their way to float64: a form in which no digit is lost."""
+        return values
+
     def upload(self, values: Any, device: int) -> Any:
         """A copy on a GPU of a NumPy array."""
         with self.activate(device):

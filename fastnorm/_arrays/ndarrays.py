@@ -67,6 +67,15 @@ class CuPy(NdArrays):
     def download(self, obj: Any) -> Any:
         return obj.get(order="A")
 
+    def widened(self, values: Any) -> Any:
+        """CuPy's own conversion flushes float32 subnormals to zero."""
+        if not isinstance(values, self.xp.ndarray) or values.dtype != numpy.float32:
+            return values
+        bits = values.view(numpy.int32)
+        digits = bits & 0x7FFFFFFF
+        subnormal = self.xp.copysign(digits * 2.0**-149, bits)
+        return self.xp.where(digits < 2**23, subnormal, values)
+
     def activate(self, device: int) -> AbstractContextManager[Any]:
         cuda = self.xp.cuda
         return nullcontext() if cuda.runtime.getDevice() == device else cuda.Device(device)

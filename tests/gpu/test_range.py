@@ -49,6 +49,11 @@ def test_subnormal_results_are_not_flushed(device):
     assert_same_bits(device.get(y), x * np.float32(1e-40))
 
 
+def test_subnormal_statistics_are_not_flushed(device):
+    x, mean, std = (device.put(np.float32(v) * 2.0**-140) for v in ([1, 8], [-3, 2], [2, 3]))
+    assert device.get(fastnorm.standardize(x, mean, std, channel_axis=0)).tolist() == [2, 2]
+
+
 @each("layout", LAYOUTS)
 @each("activation", [None, "relu"])
 @each("weight", [0, 1e-3])

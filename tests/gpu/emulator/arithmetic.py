@@ -23,6 +23,8 @@ def install(cupy):
         result = next(inputs) if name in ("copy", "fill") else getattr(np, name)(*inputs, **options)
         if out is None:
             return on_device(np.array(result))
+        if getattr(result, "dtype", None) == np.float32 and out.dtype == np.float64:
+            result = np.where(abs(result) < 2.0**-126, 0, result)  # CuPy compiles with -ftz=true.
         operand(out)[...] = result
         return out
 
