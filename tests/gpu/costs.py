@@ -1,6 +1,6 @@
 """What the kernels cost, counted in their machine code. None of it is a speed.
 
-`python -m tests.gpu.costs` prints the table of docs/gpu.md.
+`python -m tests.gpu.costs` prints the figures of docs/gpu.md.
 """
 
 import math

@@ -1,6 +1,5 @@
 """Compiles a variant as fastnorm does for a device, without one, and reads its machine code."""
 
-import io
 import re
 import subprocess
 import tempfile
@@ -10,6 +9,8 @@ from importlib import metadata
 from typing import NamedTuple
 
 from fastnorm._gpu import compiler
+
+CUPY_OPTION = "--device-as-default-execution-space"  # which it adds to any compilation
 
 
 class Instruction(NamedTuple):
@@ -24,7 +25,8 @@ class Instruction(NamedTuple):
 @dataclass(frozen=True)
 class Compiled:
     cubin: bytes
-    log: str
+    ptx: str = ""
+    log: str = ""
 
     def figure(self, pattern):
         return max(map(int, re.findall(pattern, self.log)))
@@ -40,6 +42,7 @@ class Compiled:
 
     @cached_property
     def listing(self):
+        """It takes over a second, so what the PTX can tell is read from that."""
         (tool,) = [f.locate() for f in metadata.files("nvidia-cuda-nvdisasm") if f.match("bin/*")]
         with tempfile.NamedTemporaryFile() as file:
             file.write(self.cubin + b"\0")  # CuPy drops the last byte, as if it ended a string.
@@ -62,23 +65,27 @@ class Compiled:
             for opcode, label in found[:end]
         ]
 
-    def having(self, pattern):
-        return [each.opcode for each in self.instructions if re.match(pattern, each.opcode)]
-
-    def access_sizes(self, opcode):
-        """The bytes that each "LDG" or "STG" moves."""
-        widths = [re.search(r"\.[US]?(\d+)", name) for name in self.having(opcode)]
-        return [int(width[1]) // 8 if width else 4 for width in widths]
+    def access_sizes(self, instruction):
+        """The bytes that each global "ld" or "st" moves."""
+        accesses = re.findall(rf"\b{instruction}\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", self.ptx)
+        return [int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses]
 
 
 def compile_source(source, name, architecture):
-    from cupy.cuda.compiler import compile_using_nvrtc
+    from cupy.cuda import nvrtc
 
-    options, log = (*compiler.compiler_options(), "--ptxas-options=-v"), io.StringIO()
-    cubin, _ = compile_using_nvrtc(
-        source, options, architecture.removeprefix("sm_"), name_expressions=[name], log_stream=log
-    )
-    return Compiled(cubin, log.getvalue())
+    options = [*compiler.compiler_options(), CUPY_OPTION, f"-arch={architecture}"]
+    program = nvrtc.createProgram(source, "kernels.cu", [], [])
+    try:
+        nvrtc.addNameExpression(program, name)
+        try:
+            nvrtc.compileProgram(program, [*options, "--ptxas-options=-v"])
+        except nvrtc.NVRTCError as error:
+            raise AssertionError(nvrtc.getProgramLog(program)) from error
+        ptx, log = nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
+        return Compiled(nvrtc.getCUBIN(program), ptx, log)
+    finally:
+        nvrtc.destroyProgram(program)
 
 
 @cache

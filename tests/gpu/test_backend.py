@@ -243,10 +243,10 @@ def test_cupy_compiles_loads_and_launches(emulated, monkeypatch):
 def test_what_a_device_is_given_keeps_subnormals(tmp_path, monkeypatch):
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
     source = "template <class T> __global__ void square(T* x) { *x *= *x; }"
-    for _ in ("compiled", "from the disk"):
-        symbol, code = compiler.machine_code(source, "square<float>")
-        assert symbol == "_Z6squareIfEvPT_"
-        assert Compiled(code, "").having("FMUL") == ["FMUL"]  # and not FMUL.FTZ
+    symbol, code = compiler.machine_code(source, "square<float>")
+    assert symbol == "_Z6squareIfEvPT_"
+    assert re.findall(r"FMUL\S*", Compiled(code).listing) == ["FMUL"]  # and not FMUL.FTZ
+    assert compiler.machine_code(source, "square<float>") == (symbol, code)  # from the disk
 
 
 def test_a_kernel_is_compiled_once_unless_its_file_is_damaged(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """The kernels as NVRTC compiles them. This guards speed; it does not measure it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -53,15 +55,15 @@ def check(kernels, architecture, vectors=True):
         compiled = compile_kernel(kernel, architecture)
         assert compiled.local_bytes == 0, kernel
         assert "warning" not in compiled.log
-        assert not compiled.having(r"ATOM|RED\b|REDG"), kernel
+        assert not re.search(r"\b(atom|red)\.", compiled.ptx), kernel
         if not vectors or kernel.kind.startswith("merge"):
             continue
         narrow = {"chunk_moments": (8, 8, 8, 16), "input_gradient": (8, 8, 16, 16)}  # by x's type
         size = narrow[kernel.kind][kernel.x] if kernel.columns and kernel.kind in narrow else 16
         inputs = 1 + sum(t != ABSENT for t in (kernel.dy, kernel.residual, kernel.dtotal))
         outputs = sum(t != ABSENT for t in (kernel.y, kernel.dx, kernel.residual))
-        assert compiled.access_sizes("LDG").count(size) >= inputs * kernel.packs, kernel
-        assert compiled.access_sizes("STG").count(size) >= outputs * kernel.packs, kernel
+        assert compiled.access_sizes("ld").count(size) >= inputs * kernel.packs, kernel
+        assert compiled.access_sizes("st").count(size) >= outputs * kernel.packs, kernel
 
 
 def test_the_regimes_reach_every_kernel():
@@ -103,7 +105,7 @@ def test_integer_input(dtype, architecture):
     """A pack fills 16 bytes of y."""
     kernels = forward("longest_held", dtype) + forward("columns", dtype)
     check(kernels, architecture, vectors=False)
-    loads = compile_kernel(kernels[0], architecture).access_sizes("LDG")
+    loads = compile_kernel(kernels[0], architecture).access_sizes("ld")
     assert loads.count(4 * np.dtype(dtype).itemsize) >= kernels[0].packs
 
 
@@ -115,7 +117,7 @@ def test_the_int8_kernel_moves_16_bytes_and_rounds_twice(last, dtype, architectu
     factors, made = launches_of(norm.requantize, scale, scale, (0.0, 1.0), 1.0)
     check([factors.kernel], architecture, vectors=False)
     check([made.kernel], architecture)
-    assert not compile_kernel(made.kernel, architecture).having("FFMA")
+    assert "fma." not in compile_kernel(made.kernel, architecture).ptx
 
 
 @each("regime", ["longest_held", "columns"])
@@ -141,7 +143,7 @@ def test_only_the_unaligned_arrays_get_narrow_accesses(architecture):
     check([made.kernel], architecture)
     (made,) = launches_of(fastnorm.layer_norm, blank((8, 8192), F32, skip=1), weight)
     compiled = compile_kernel(made.kernel, architecture)
-    assert max(compiled.access_sizes("LDG") + compiled.access_sizes("STG")) < 16
+    assert max(compiled.access_sizes("ld") + compiled.access_sizes("st")) < 16
 
 
 @each("modern", ["sm_100", "sm_120"])

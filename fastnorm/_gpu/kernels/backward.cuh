@@ -135,8 +135,8 @@ struct TileTerms {
         UNROLLED(item, items_in_pack()) {
           const int i = cell + item, j = slot(k, i), n = k * items_in_pack() + item;
           Wide term = g[j], factor = h[j];
-          if (moves(WEIGHT)) term = term * boost * affine.weight[i];
-          if (variant::masked && !tile.valid(k, i)) term = 0;  // The weight may be NaN there.
+          const bool is_masked = variant::masked && !tile.valid(k, i);  // Its weight may be NaN.
+          if (moves(WEIGHT) && !is_masked) term = term * boost * affine.weight[i];
           if (widens_h && tile.valid(k, i)) factor = scalers[i].normalize(Wide(x[j]));
           if (variant::centred) gs[n] += term;
           ghs[n] = fma(term, factor, ghs[n]);
