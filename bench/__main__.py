@@ -24,7 +24,6 @@ SUITES = {
     "fusions": "masks, activations, residuals, integer input and the int8 batch norm",
     "zscores": "tables, images and Zarr stores, against SciPy, pandas, OpenCV and others",
     "accuracy": "each library's error against the mean of the data",
-    "layers": "fastnorm.torch's modules against torch's, forward plus backward",
     "models": "real models: time in norms after fastnorm.torch.convert, and memory saved",
     "compiled": "blocks of models under torch.compile, before and after convert",
     "gpu": "the GPU kernels (needs a device)",

@@ -45,6 +45,27 @@ def _dynunet(nets: Any) -> nn.Module:
     return nets.DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, filters=[16, 32, 64, 128])
 
 
+def _bert(transformers: Any) -> nn.Module:
+    """The size of MiniLM."""
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+    dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return transformers.BertModel(transformers.BertConfig(vocab_size=1000, **sizes, **dropouts))
+
+
+def _vit(transformers: Any) -> nn.Module:
+    """ViT-Small."""
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
+    return transformers.ViTModel(transformers.ViTConfig(**sizes))
+
+
+def _gpt(transformers: Any) -> nn.Module:
+    """The size of DistilGPT2."""
+    dropouts = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    tokens = {"vocab_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(n_layer=6, use_cache=False, **tokens, **dropouts)
+    return transformers.GPT2Model(config)
+
+
 def _llama(transformers: Any) -> nn.Module:
     sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
     config = transformers.LlamaConfig(
@@ -78,6 +99,9 @@ ARCHITECTURES = [
     Architecture("UNet2D", "diffusers", (1, 3, 64, 64), _unet, lambda unet, x: unet(x, 10).sample),
     Architecture("SegResNet", "monai.networks.nets", _VOLUME, lambda nets: nets.SegResNet()),
     Architecture("DynUNet", "monai.networks.nets", _VOLUME, _dynunet),
+    Architecture("BERT", "transformers", _TEXT, _bert, _first_output, tokens=True),
+    Architecture("ViT", "transformers", (1, 3, 224, 224), _vit, _first_output),
+    Architecture("GPT-2", "transformers", (1, 128), _gpt, _first_output, tokens=True),
     Architecture("Llama", "transformers", _TEXT, _llama, _first_output, tokens=True),
     Architecture("T5 encoder", "transformers", _TEXT, _t5, _first_output, tokens=True),
     Architecture("DETR", "transformers", (1, 3, 224, 224), _detr, _first_output),

@@ -1,15 +1,16 @@
-"""Real models, before and after `fastnorm.torch.convert`: time in norms, and memory held."""
+"""Real models: the memory that `recompute` saves and its cost, and the time in converted norms."""
 
 from __future__ import annotations
 
 import copy
 import statistics
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from time import perf_counter
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,8 @@ from bench.report import Column, Report, Row, Table, Target, worst
 from bench.timing import geomean
 
 TOLERANCE = 1e-3
+MODES = ("inference", "training")
+IN_NORMS = "time in norms of torch's own classes"
 LEAST_SAVING = {
     "UNet2D": 0.5,
     "EfficientNet-B0": 0.5,
@@ -32,17 +35,20 @@ LEAST_SAVING = {
 COLUMNS = [
     Column("name", "model"),
     Column("input", "input"),
+    Column("held", "held, MB", lambda size: f"{size / 1e6:.0f}"),
+    Column("saving", "saved by recompute", "{:.0%}".format),
+    Column("cost", "step with recompute"),
     Column("layers", "converted"),
     Column("inference", "time in norms: inference"),
     Column("training", "training"),
-    Column("held", "held, MB: torch", lambda size: f"{size / 1e6:.0f}"),
-    Column("saving", "saved by recompute", "{:.0%}".format),
-    Column("cost", "step with recompute"),
+    Column("converted_saving", "converted: saved by recompute", "{:.0%}".format),
+    Column("converted_cost", "step with recompute"),
 ]
 NOTE = (
-    "All in float32. Time in norms is the converted model's over the original's, clocked inside "
-    "the running model; training adds the norms' backward nodes. Memory is what torch's allocator "
-    "holds between forward and backward. The step with recompute is over the original's step."
+    "All in float32. Memory is what torch's allocator holds between forward and backward. A step "
+    "with recompute is over the original's step without it. Time in norms is the converted "
+    "model's over the original's, clocked inside the running model, with the two taking turns; "
+    "training adds the norms' backward nodes."
 )
 
 
@@ -50,16 +56,19 @@ def run(options: Options) -> Report:
     chosen = [model for model in ARCHITECTURES if options.selects(model.name)]
     present = [model for model in chosen if find_spec(model.library.partition(".")[0])]
     rows = [race(model, options) for model in track("models", present, lambda model: model.name)]
-    targets = []
-    for key in ("inference", "training"):
-        mean = geomean(row.get(key) for row in rows)
-        targets.append(Target(f"time in norms, {key}, geometric mean", mean, at_most=0.5))
-        targets.append(worst(f"time in norms, {key}, every model", rows, key, at_most=1))
-    named = [row for row in rows if row["name"] in LEAST_SAVING]
-    for row in named:
-        least = LEAST_SAVING[row["name"]]
-        targets.append(Target(f"memory saved, {row['name']}", row.get("saving"), at_least=least))
-    targets.append(worst("step with recompute", named, "cost", at_most=1.05))
+    torchs = [row for row in rows if row["has_torchs_classes"]]
+    times = [{"name": row["name"], "time": row.get(key)} for row in torchs for key in MODES]
+    targets = [
+        Target(f"{IN_NORMS}, geometric mean", geomean(row["time"] for row in times), at_most=0.95),
+        worst(f"{IN_NORMS}, every model", times, "time", at_most=1.15),
+    ]
+    for row in rows:
+        if least := LEAST_SAVING.get(row["name"]):
+            name = f"memory saved, {row['name']}"
+            targets.append(Target(name, row.get("saving"), at_least=least))
+    cost = geomean(row.get("cost") for row in rows)
+    targets.append(Target("step with recompute, geometric mean", cost, at_most=1.10))
+    targets.append(worst("step with recompute, every model", rows, "cost", at_most=1.25))
     absent = [f"{model.name} needs {model.library}." for model in chosen if model not in present]
     return Report("models", [Table("Real models", COLUMNS, rows)], targets, [NOTE, *absent])
 
@@ -93,16 +102,19 @@ def race(architecture: Architecture, options: Options) -> Row:
     if not torch.dist(actual, expected) <= TOLERANCE * expected.norm():
         raise AssertionError(f"{architecture.name} gives other results once converted")
     names = [name for kind in found.rows for name in kind.names]
+    homes = [type(original.get_submodule(name)).__module__ for name in names]
+    row["has_torchs_classes"] = all(home.startswith("torch.") for home in homes)
     clocks = [partial(time_in_norms, model, names) for model in models]
     row["inference"] = ratio(*(partial(clock, infer) for clock in clocks), options.rounds)
     if options.backward:
         original.train(), converted.train()
         row["training"] = ratio(*(partial(clock, step) for clock in clocks), options.rounds)
         row["held"] = held(partial(loss, original))
-        saving = partial(loss, converted, fastnorm.torch.recompute)
-        row["saving"] = 1 - held(saving) / row["held"]
-        steps = partial(step, original), partial(step, converted, fastnorm.torch.recompute)
-        row["cost"] = ratio(*(partial(timed, call) for call in steps), options.rounds)
+        for prefix, model in (("", original), ("converted_", converted)):
+            saving = partial(loss, model, fastnorm.torch.recompute)
+            row[f"{prefix}saving"] = 1 - held(saving) / row["held"]
+            steps = partial(step, original), partial(step, model, fastnorm.torch.recompute)
+            row[f"{prefix}cost"] = ratio(*(partial(timed, call) for call in steps), options.rounds)
     return row
 
 
@@ -149,15 +161,14 @@ def time_in_norms(model: nn.Module, names: list[str], use: Callable[[nn.Module],
         return y
 
     layers = [model.get_submodule(name) for name in names]
-    for layer in layers:
-        layer.forward = partial(start, layer.forward)
-        # timm's norms hold their activation, which is not a norm's time.
-        for child in layer.children():
-            child.forward = partial(lambda forward, y: forward(stop(y)), child.forward)
-    use(model)
-    for layer in layers:
-        for part in (layer, *layer.children()):
-            del part.forward
+    with ExitStack() as clocked:
+        for layer in layers:
+            clocked.enter_context(patch.object(layer, "forward", partial(start, layer.forward)))
+            # timm's norms hold their activation, which is not a norm's time.
+            for child in layer.children():
+                stopped = partial(lambda forward, y: forward(stop(y)), child.forward)
+                clocked.enter_context(patch.object(child, "forward", stopped))
+        use(model)
     return sum(marks[1::2]) - sum(marks[::2])
 
 

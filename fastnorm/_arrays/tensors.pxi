@@ -106,7 +106,7 @@ cdef bint read_by_dlpack(View array, str name) except -1:
     key = found.code << 8 | found.bits
     element = torch_elements.get(key)
     if element is None:
-        spelling = array.library.describe(tensor, name).spelling
+        spelling = str(tensor.dtype).removeprefix("torch.")
         element = torch_elements[key] = element_called(spelling, name)
     array.element, array.rank = <Element>element, found.ndim
     array.pointer, array.native = <uintptr_t>found.data + found.byte_offset, array.element.readable

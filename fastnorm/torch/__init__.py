@@ -1,7 +1,4 @@
-"""PyTorch's normalization layers on fastnorm's kernels.
-
-model = fastnorm.torch.convert(model)
-"""
+"""Less memory for training with PyTorch's norms, and those norms on fastnorm's kernels."""
 
 # torch comes first, so that the kernels join its OpenMP pool rather than start a second one.
 try:
@@ -12,7 +9,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from fastnorm.torch import functional
+from fastnorm.torch import _stored, functional  # noqa: F401
 from fastnorm.torch._convert import Report, convert, report, revert
 from fastnorm.torch._modules import (
     BatchNorm1d,

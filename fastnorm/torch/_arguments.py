@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastnorm.torch._internals import AUTOCASTS_RMS_NORM
-from fastnorm.torch._spec import Activation
+from fastnorm.torch._spec import Activation, Running
 
 _REQUIRED = ("input", "residual")
 _WIDE = (torch.float32, torch.float64)
@@ -27,13 +27,18 @@ def check_activation(activation: Activation | None) -> None:
         raise ValueError(f"activation is {activation!r}, but must be one of {_ACTIVATIONS}")
 
 
-def boolean(mask: Tensor) -> Tensor:
-    """A mask of booleans, from one of booleans or of integers, as attention masks are."""
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"mask is a {type(mask).__name__}, but must be a torch.Tensor")
-    if mask.is_floating_point() or mask.is_complex():
-        raise TypeError(f"mask is {mask.dtype}, but must be boolean, or integers that are 0 or 1")
-    return mask.bool()
+def running_statistics(
+    mean: Tensor | None, var: Tensor | None, momentum: float | Tensor
+) -> Running | None:
+    if mean is None or var is None:
+        if mean is not None or var is not None:
+            raise ValueError("running_mean and running_var must be given both or neither")
+        return None
+    if momentum is None:
+        raise TypeError("momentum is None, but must be a number: only the modules count batches")
+    if (mean.requires_grad or var.requires_grad) and torch.is_grad_enabled():
+        raise ValueError("running_mean and running_var have no gradient: detach them")
+    return Running(mean, var, momentum)
 
 
 def trailing_axes(x: Tensor, normalized_shape: Sequence[int]) -> tuple[int, ...]:

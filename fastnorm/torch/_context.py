@@ -2,53 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
-from torch import Tensor, get_num_threads, nn, strided
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from torch.overrides import has_torch_function_unary
+from torch.overrides import TorchFunctionMode, has_torch_function_unary
 
-from fastnorm.torch._internals import (
-    count_dispatch_modes,
-    in_export,
-    in_forward_mode,
-    in_jit_trace,
-    in_torch_func,
-    is_legacy_batchedtensor,
-    is_virtual_zero,
-)
+from fastnorm.torch import _internals
+from fastnorm.torch._internals import in_export, in_forward_mode, in_jit_trace, in_torch_func
 
 _PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 
 
-def is_unobserved(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Whether these are ordinary tensors, and only autograd could be watching what happens."""
-    return (
-        not is_dynamo_compiling()
-        and type(x) in _PLAIN
-        and type(weight) in _PLAIN
-        and type(bias) in _PLAIN
-        and (x.is_cpu or x.is_cuda)
-        and x.layout is strided
-        and not (
-            x.is_nested
-            or has_torch_function_unary(x)
-            or count_dispatch_modes()
-            or in_torch_func()
-            or in_forward_mode()
-            or in_jit_trace()
-        )
-        # torch gives a new thread its thread count only when it is first asked for it.
-        and get_num_threads() > 0
+class Transparent(TorchFunctionMode):
+    """A mode that has no need to see what fastnorm's own norms do."""
+
+
+def has_foreign_mode() -> bool:
+    """Whether a function mode may do more than choose where new tensors go."""
+    known = (Transparent, _internals.DefaultDevice)
+    return not all(isinstance(mode, known) for mode in _internals.function_modes())
+
+
+def awaits_torch_function(x: Tensor) -> bool:
+    """Whether a foreign mode, or a subclass such as MONAI's, asks to be passed each call."""
+    return has_torch_function_unary(x) and (has_foreign_mode() or awaits_subclass([type(x)]))
+
+
+def awaits_subclass(types: Iterable[type]) -> bool:
+    """Whether the `__torch_function__` of one of these types has yet to see the call."""
+    return _internals.subclasses_have_a_say() and not all(
+        cls in _PLAIN or _internals.opts_out(cls) for cls in types
     )
 
 
-def has_function_mode(x: Tensor) -> bool:
-    """Whether a mode, such as that of `torch.set_default_device`, asks to be passed each call."""
-    return not is_dynamo_compiling() and type(x) in _PLAIN and has_torch_function_unary(x)
+def is_inert(x: Any) -> bool:
+    """Whether this is a tensor whose class has no further say in the call."""
+    return isinstance(x, Tensor) and not (dispatches_itself(type(x)) or awaits_subclass([type(x)]))
 
 
-def is_recorded(x: Tensor) -> bool:
+def is_recorded(x: Any) -> bool:
     """Whether a tracer is making a program that must run without fastnorm."""
     return isinstance(x, Proxy) or in_export() or (not is_dynamo_compiling() and in_jit_trace())
 
@@ -60,26 +56,30 @@ def is_transformed() -> bool:
 
 def is_first_order(dy: Tensor) -> bool:
     """Whether a backward pass wants just one gradient, and will not differentiate it."""
-    return not (torch.is_grad_enabled() or is_transformed() or is_legacy_batchedtensor(dy))
-
-
-def is_plain_backward(dy: Tensor, x: Tensor | None) -> bool:
-    """Whether a backward pass may hand these to a kernel."""
-    return is_unobserved(dy, x, None) and not (is_legacy_batchedtensor(dy) or is_virtual_zero(dy))
-
-
-def needs_torch_operators(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Whether a tracer, the device or a tensor's class knows only torch's own operators."""
-    return (
-        is_recorded(x)
-        or not (x.is_cpu or x.is_cuda)
-        or x.is_nested
-        or x.layout != strided
-        or any(_dispatches_itself(type(tensor)) for tensor in (x, weight, bias))
+    return not (
+        torch.is_grad_enabled() or is_transformed() or _internals.is_legacy_batchedtensor(dy)
     )
 
 
-def _dispatches_itself(cls: type) -> bool:
+def has_foreign_hooks() -> bool:
+    """Whether saved tensors go to hooks, such as checkpointing's, other than `recompute`'s."""
+    return (pack := _internals.pack_hook()) is not None and not isinstance(
+        getattr(pack, "__self__", None), Transparent
+    )
+
+
+def needs_torch_operators(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Whether the device or a tensor's class knows only torch's own operators."""
+    return (
+        not (x.is_cpu or x.is_cuda)
+        or x.is_nested
+        or x.layout != torch.strided
+        or dispatches_itself(type(x))
+        or not (type(weight) in _PLAIN and type(bias) in _PLAIN)
+    )
+
+
+def dispatches_itself(cls: type) -> bool:
     """True of DTensor, say, but not of a subclass that only carries metadata."""
     return cls not in _PLAIN and any(
         "__torch_dispatch__" in base.__dict__ for base in cls.__mro__ if base is not Tensor

@@ -6,41 +6,65 @@ equal costs more than a small norm does.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch import _assert as require
+from torch._C import DisableTorchFunction as outside_torch_function
 from torch._C import _are_functorch_transforms_active as in_torch_func
 from torch._C import _DisableFuncTorch as outside_torch_func
+from torch._C import _has_storage as has_storage
+from torch._C import _is_torch_function_enabled as subclasses_have_a_say
+from torch._C import _is_torch_function_mode_enabled as in_function_mode
 from torch._C import _is_tracing as in_jit_trace
 from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
 from torch._C._autograd import _profiler_enabled as in_profiler
-from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch._C._autograd import _top_saved_tensors_default_hooks as saved_hooks
 from torch._C._functorch import is_legacy_batchedtensor, maybe_current_level
+from torch._jit_internal import is_scripting
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm as AnyInstanceNorm
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext as DefaultDevice
 
 __all__ = [
     "AnyBatchNorm",
     "AnyInstanceNorm",
+    "DefaultDevice",
     "count_dispatch_modes",
+    "has_storage",
+    "in_function_mode",
     "in_jit_trace",
     "in_profiler",
     "in_torch_func",
     "is_legacy_batchedtensor",
+    "is_scripting",
     "outside_torch_func",
+    "outside_torch_function",
     "require",
+    "saved_hooks",
+    "subclasses_have_a_say",
 ]
 
 AUTOCASTS_RMS_NORM: bool = torch._C._dispatch_has_kernel_for_dispatch_key(
     "aten::rms_norm", "AutocastCUDA"
 )
-# Some derivatives, such as `sgn`'s, are zeros with no memory behind them.
-is_virtual_zero = Tensor._is_zerotensor
-# The methods that torch's layers compute with.
+function_modes: Callable[[], list[Any]] = _get_current_function_mode_stack
+FORWARD_LEVEL = "_current_level"  # of `forward_ad`
+# The methods that torch's layers compute with, and those that check their input.
 COMPUTATION = ("forward", "_apply_instance_norm", "_handle_no_batch_input")
+CHECKS = ("_check_input_dim", "_get_no_batch_dim")
+# The dicts in which a layer keeps its tensors and children.
+MEMBERS = ("_parameters", "_buffers", "_modules")
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def opts_out(cls: Any) -> bool:
+    """Whether a tensor subclass has switched `__torch_function__` off."""
+    return cls.__torch_function__ is torch._C._disabled_torch_function_impl
 
 
 def in_forward_mode() -> bool:
@@ -53,6 +77,12 @@ def _read_export_flag() -> bool:
 
 # In older releases, the public function is true under torch.compile as well.
 in_export = _read_export_flag if torch.__version__ < "2.13" else torch.compiler.is_exporting
+
+
+def despite_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For the compiler, which takes entering a mode, inside a checkpoint, for a lasting change."""
+    allow = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return allow(function, *arguments)
 
 
 def count_transforms() -> int:
@@ -106,11 +136,11 @@ def tensors(layer: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in own.items() if tensor is not None}
 
 
-def substitute(layer: nn.Module, name: str, value: Tensor | nn.Module) -> None:
+def substitute(layer: nn.Module, name: str, value: Any) -> None:
     """Replace a member with no check and no hook, so that a parameter may become any tensor."""
-    for own in (layer._parameters, layer._buffers, layer._modules):
+    for own in (vars(layer), layer._parameters, layer._buffers, layer._modules):
         if name in own:
-            own[name] = value  # type: ignore[assignment]
+            own[name] = value
 
 
 # Autograd's records
@@ -129,10 +159,13 @@ def base(tensor: Tensor) -> Tensor:
 
 def pack_hook() -> Any:
     """The function that autograd now passes saved tensors to, or None."""
-    hooks = _top_saved_tensors_default_hooks(True)
+    hooks = saved_hooks(True)
     return None if hooks is None else hooks[0]
 
 
-def saved_option(node: Any, name: str) -> Any:
-    """An argument, other than a tensor, of the operator that made an autograd node."""
-    return getattr(node, f"_saved_{name}")
+def bare_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    """An autograd function's `apply`, without the Python that serves only torch.func."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    function._backward_cls.apply = backward
+    return super(torch.autograd.Function, function).apply

@@ -1,25 +1,29 @@
-"""The description of one call, which every route takes, and what follows from it."""
+"""The description of one call, which every executor takes, and what follows from it."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastnorm import Stats, _checks
+
 Activation = Literal["relu", "leaky_relu", "silu", "gelu", "gelu_tanh"]
 EpsMode = Literal["inside_sqrt", "outside_sqrt"]
 Needs = tuple[bool, bool, bool]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+Found = tuple[Tensor, Tensor, Tensor]  # each statistic's mean, rstd and count
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Spec(NamedTuple):
-    """A call's arguments, apart from its tensors. The operators take them in this order."""
+    """A call's arguments, apart from its tensors. Stored programs hold them in this order."""
 
-    kind: str  # batch, instance, group, layer, rms or mvn
+    kind: str  # batch_norm, instance_norm, group_norm, layer_norm, rms_norm or mvn
     eps: float
     activation: Activation | None = None
     negative_slope: float = 0.01
@@ -29,6 +33,30 @@ class Spec(NamedTuple):
     process_group: str | None = None  # batch: the name of the group that shares the statistics
     normalize_variance: bool = True  # mvn
     eps_mode: EpsMode = "inside_sqrt"  # mvn
+
+
+class Running(NamedTuple):
+    """Running statistics. In a compiled graph, a cumulative average's momentum is a tensor."""
+
+    mean: Tensor
+    var: Tensor
+    momentum: float | Tensor
+
+
+def as_tensors(stats: Stats, like: Tensor) -> Stats:
+    """The kernels' statistics may be NumPy's."""
+    mean, rstd = (
+        s if s is None else torch.as_tensor(s, device=like.device) for s in (stats.mean, stats.rstd)
+    )
+    return Stats(mean, rstd, stats.frozen)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a tensor whose axes lie in this order, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
 
 
 def in_torch_layout(x: Tensor) -> Tensor:
@@ -69,19 +97,16 @@ def result_type(x: Tensor) -> torch.dtype:
 def grouped(spec: Spec, x: Tensor) -> tuple[list[int], list[int]]:
     """Return x's shape, with the channels split into groups, and the axes of it to reduce."""
     shape = list(x.shape)
-    if spec.kind in ("layer", "rms", "mvn"):
-        axes = sorted({axis % x.dim() for axis in spec.axis if -x.dim() <= axis < x.dim()})
-        if len(axes) != len(spec.axis):
-            raise ValueError(f"axis is {spec.axis}, but needs distinct axes of shape {shape}")
-        return shape, axes
+    if spec.kind in ("layer_norm", "rms_norm", "mvn"):
+        return shape, list(_checks.axes(spec.axis, "axis", x.dim()))
     if x.dim() < 2:
         raise ValueError(f"input has shape {shape}, but needs a batch axis and a channel axis")
-    if spec.kind == "group":
+    if spec.kind == "group_norm":
         if spec.groups < 1 or shape[1] % spec.groups:
             raise ValueError(f"num_groups is {spec.groups}, but must divide {shape[1]} channels")
         shape = [shape[0], spec.groups, shape[1] // spec.groups, *shape[2:]]
     spatial = list(range(2, len(shape)))
-    return shape, [0, *spatial] if spec.kind == "batch" else spatial
+    return shape, [0, *spatial] if spec.kind == "batch_norm" else spatial
 
 
 def statistics_shape(spec: Spec, x: Tensor) -> list[int]:
@@ -95,7 +120,8 @@ def count_values(spec: Spec, x: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         count = math.prod([shape[axis] for axis in axes])
         return x.new_full(statistics_shape(spec, x), count, dtype=torch.int64)
-    return sum_over(mask.expand(x.shape).reshape(shape), axes).reshape(statistics_shape(spec, x))
+    valid = mask.bool().expand(x.shape).reshape(shape)
+    return sum_over(valid, axes).reshape(statistics_shape(spec, x))
 
 
 def sum_over(values: Tensor, axes: list[int]) -> Tensor:

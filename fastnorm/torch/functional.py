@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fastnorm.torch._arguments import autocast, autocast_rms, check_tensors, rms_eps, trailing_axes
+from fastnorm._ops.docstrings import PARAMETERS, Function, documented
+from fastnorm.torch._arguments import (
+    autocast,
+    autocast_rms,
+    check_tensors,
+    rms_eps,
+    running_statistics,
+    trailing_axes,
+)
 from fastnorm.torch._routes import add_and_normalize, normalize
-from fastnorm.torch._running import running_statistics
 from fastnorm.torch._spec import Activation, EpsMode, Spec
 
 __all__ = [
@@ -23,7 +31,27 @@ __all__ = [
     "rms_norm",
 ]
 
+_GLOSSARY = {
+    **{
+        name: re.sub("^array", "Tensor", text).replace("`x`", "`input`")
+        for name, text in PARAMETERS.items()
+    },
+    "input": """Tensor
+        Of a float or integer type, in any layout.""",
+    "weight": """Tensor, optional
+        Multiplies the normalized values. Of shape `normalized_shape`, or else (C,).""",
+    "bias": """Tensor, optional
+        Added after the weight, and shaped as it may be.""",
+    "normalized_shape": """sequence of int
+        The last sizes of the input, which the statistics are taken over.""",
+}
 
+
+def _documented(function: Function) -> Function:
+    return documented(function, _GLOSSARY)
+
+
+@_documented
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -38,30 +66,13 @@ def batch_norm(
     activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """Normalize each channel over the batch and the other axes.
+    """Normalize each channel of (N, C, ...) input, over the batch and the other axes.
 
     Parameters
     ----------
-    input : Tensor
-        Of shape (N, C, ...).
-    running_mean, running_var : Tensor or None
-        Of shape (C,). Give both or neither.
-    weight, bias : Tensor, optional
-        Of shape (C,).
     training : bool
         Use the batch's statistics, and blend them into the running ones in place. Otherwise the
         running statistics are used, if there are any.
-    momentum : float
-        The share of the new statistics in the running ones.
-    eps : float
-        Added to the variance.
-    mask : Tensor, optional
-        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
-        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
-    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
-        Applied to the result in the same pass.
-    negative_slope : float
-        The slope of "leaky_relu" below 0.
 
     Returns
     -------
@@ -80,10 +91,11 @@ def batch_norm(
     check_tensors(running_mean=running_mean, running_var=running_var)
     running = running_statistics(running_mean, running_var, momentum)
     frozen = running is not None and not training
-    spec = Spec("batch", eps, activation, negative_slope, (), 0, frozen)
+    spec = Spec("batch_norm", eps, activation, negative_slope, (), 0, frozen)
     return normalize(spec, input, weight, bias, mask, running)
 
 
+@_documented
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -98,30 +110,15 @@ def instance_norm(
     activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """Normalize each channel of each sample.
+    """Normalize each channel of each sample of (N, C, ...) input.
 
     Parameters
     ----------
-    input : Tensor
-        Of shape (N, C, ...).
-    running_mean, running_var : Tensor or None
-        Of shape (C,). Give both or neither.
-    weight, bias : Tensor, optional
+    weight : Tensor, optional
         Of shape (C,), or with `use_input_stats` also (N, C).
     use_input_stats : bool
         Use each sample's statistics, and blend their average into the running ones in place.
         Otherwise the running statistics are used.
-    momentum : float
-        The share of the new statistics in the running ones.
-    eps : float
-        Added to the variance.
-    mask : Tensor, optional
-        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
-        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
-    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
-        Applied to the result in the same pass.
-    negative_slope : float
-        The slope of "leaky_relu" below 0.
 
     Returns
     -------
@@ -140,12 +137,13 @@ def instance_norm(
     if not use_input_stats:
         if running is None:
             raise ValueError("use_input_stats=False needs running_mean and running_var")
-        spec = Spec("batch", eps, activation, negative_slope, frozen=True)
+        spec = Spec("batch_norm", eps, activation, negative_slope, frozen=True)
         return normalize(spec, input, weight, bias, mask, running)
-    spec = Spec("instance", eps, activation, negative_slope)
+    spec = Spec("instance_norm", eps, activation, negative_slope)
     return normalize(spec, input, weight, bias, mask, running)
 
 
+@_documented
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -157,25 +155,12 @@ def group_norm(
     activation: Activation | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """Normalize each group of channels of each sample.
+    """Normalize each group of channels of each sample of (N, C, ...) input.
 
     Parameters
     ----------
-    input : Tensor
-        Of shape (N, C, ...).
-    num_groups : int
-        A divisor of C.
-    weight, bias : Tensor, optional
+    weight : Tensor, optional
         Of shape (C,) or (N, C).
-    eps : float
-        Added to the variance.
-    mask : Tensor, optional
-        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
-        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
-    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
-        Applied to the result in the same pass.
-    negative_slope : float
-        The slope of "leaky_relu" below 0.
 
     Returns
     -------
@@ -189,10 +174,11 @@ def group_norm(
     tensor([[0., 1., 1., 0.]])
     """
     check_tensors(input=input, weight=weight, bias=bias)
-    spec = Spec("group", eps, activation, negative_slope, (), num_groups)
+    spec = Spec("group_norm", eps, activation, negative_slope, (), num_groups)
     return normalize(spec, autocast(input), weight, bias, mask)
 
 
+@_documented
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -206,23 +192,6 @@ def layer_norm(
 ) -> Tensor:
     """Normalize over the last axes.
 
-    Parameters
-    ----------
-    input : Tensor
-    normalized_shape : sequence of int
-        The last sizes of the input, which the statistics are taken over.
-    weight, bias : Tensor, optional
-        Of shape `normalized_shape`.
-    eps : float
-        Added to the variance.
-    mask : Tensor, optional
-        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
-        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
-    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
-        Applied to the result in the same pass.
-    negative_slope : float
-        The slope of "leaky_relu" below 0.
-
     Returns
     -------
     Tensor
@@ -234,10 +203,13 @@ def layer_norm(
     tensor([[-1.,  1.]])
     """
     check_tensors(input=input, weight=weight, bias=bias)
-    spec = Spec("layer", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
+    spec = Spec(
+        "layer_norm", eps, activation, negative_slope, trailing_axes(input, normalized_shape)
+    )
     return normalize(spec, autocast(input), weight, bias, mask)
 
 
+@_documented
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -252,20 +224,8 @@ def rms_norm(
 
     Parameters
     ----------
-    input : Tensor
-    normalized_shape : sequence of int
-        The last sizes of the input, which the statistics are taken over.
-    weight : Tensor, optional
-        Of shape `normalized_shape`.
     eps : float, optional
         Added to the mean square. By default float32's precision, or float64's for such input.
-    mask : Tensor, optional
-        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
-        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
-    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
-        Applied to the result in the same pass.
-    negative_slope : float
-        The slope of "leaky_relu" below 0.
 
     Returns
     -------
@@ -279,10 +239,11 @@ def rms_norm(
     """
     check_tensors(input=input, weight=weight)
     eps = rms_eps(input.dtype) if eps is None else eps
-    spec = Spec("rms", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
+    spec = Spec("rms_norm", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
     return normalize(spec, autocast_rms(input), weight, None, mask)
 
 
+@_documented
 def mvn(
     input: Tensor,
     *,
@@ -293,21 +254,6 @@ def mvn(
     mask: Tensor | None = None,
 ) -> Tensor:
     """Subtract the mean over any axes, and divide by the standard deviation.
-
-    Parameters
-    ----------
-    input : Tensor
-    axis : int, sequence of int or None
-        The axes that the statistics are taken over. None means all.
-    normalize_variance : bool
-        If false, only subtract the mean.
-    eps : float
-        Keeps the divisor above 0.
-    eps_mode : {"inside_sqrt", "outside_sqrt"}
-        Whether `eps` is added to the variance, or to the standard deviation.
-    mask : Tensor, optional
-        Booleans, or integers that are 0 or 1: true where the input is valid. It has the input's
-        rank, and each size is the input's or 1. Elsewhere the result and the gradient are 0.
 
     Returns
     -------
@@ -328,6 +274,7 @@ def mvn(
     return normalize(spec, input, None, None, mask)
 
 
+@_documented
 def add_layer_norm(
     input: Tensor,
     residual: Tensor,
@@ -340,21 +287,6 @@ def add_layer_norm(
     negative_slope: float = 0.01,
 ) -> tuple[Tensor, Tensor]:
     """Add a residual and take the layer norm of the sum, in one pass.
-
-    Parameters
-    ----------
-    input, residual : Tensor
-        Of one shape.
-    normalized_shape : sequence of int
-        The last sizes of the input, which the statistics are taken over.
-    weight, bias : Tensor, optional
-        Of shape `normalized_shape`.
-    eps : float
-        Added to the variance.
-    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
-        Applied to the result in the same pass.
-    negative_slope : float
-        The slope of "leaky_relu" below 0.
 
     Returns
     -------
@@ -370,10 +302,13 @@ def add_layer_norm(
     (tensor([-1.,  1.]), tensor([1., 3.]))
     """
     check_tensors(input=input, residual=residual, weight=weight, bias=bias)
-    spec = Spec("layer", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
+    spec = Spec(
+        "layer_norm", eps, activation, negative_slope, trailing_axes(input, normalized_shape)
+    )
     return add_and_normalize(spec, input, residual, weight, bias)
 
 
+@_documented
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
@@ -388,18 +323,8 @@ def add_rms_norm(
 
     Parameters
     ----------
-    input, residual : Tensor
-        Of one shape.
-    normalized_shape : sequence of int
-        The last sizes of the input, which the statistics are taken over.
-    weight : Tensor, optional
-        Of shape `normalized_shape`.
     eps : float, optional
-        Added to the mean square. By default float32's precision, or float64's for such input.
-    activation : {"relu", "leaky_relu", "silu", "gelu", "gelu_tanh"}, optional
-        Applied to the result in the same pass.
-    negative_slope : float
-        The slope of "leaky_relu" below 0.
+        As in `rms_norm`.
 
     Returns
     -------
@@ -417,7 +342,7 @@ def add_rms_norm(
     """
     check_tensors(input=input, residual=residual, weight=weight)
     eps = rms_eps(torch.promote_types(input.dtype, residual.dtype)) if eps is None else eps
-    spec = Spec("rms", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
+    spec = Spec("rms_norm", eps, activation, negative_slope, trailing_axes(input, normalized_shape))
     return add_and_normalize(spec, input, residual, weight, None)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import ml_dtypes
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -148,6 +149,20 @@ def every_norm():
 
 def converted_twin(model):
     return convert(copy.deepcopy(model))
+
+
+def require(library):
+    if library.startswith("monai") and not hasattr(torch.jit, "interface"):
+        pytest.skip("MONAI needs TorchScript, which this release of torch lacks")
+    return pytest.importorskip(library)
+
+
+def runs_on_fastnorm(model, x):
+    y = model(x.detach().requires_grad_())
+    nodes = [y.grad_fn]
+    for node in nodes:
+        nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
+    return any(node.name() == "FastNormBackward" for node in nodes)
 
 
 def outcome(model, x, run=None):

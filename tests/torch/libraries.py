@@ -80,6 +80,12 @@ class BatchNormAct(nn.BatchNorm2d):
         return self.act(self.drop(super().forward(x)))
 
 
+class SteadyBatchNormAct(BatchNormAct):
+    def __init__(self, width):
+        super().__init__(width)
+        self.momentum = 0.1
+
+
 class FrozenBatchNorm(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -100,6 +106,7 @@ KNOWN = [
     EitherLayout,
     WideGroupNorm,
     BatchNormAct,
+    SteadyBatchNormAct,
     FrozenBatchNorm,
 ]
 
@@ -113,9 +120,23 @@ def _counts_calls(self, x):
     return Llama.forward(self, x)
 
 
-def _may_communicate(self, x):
-    return x if torch.distributed.is_initialized() else Llama.forward(self, x)
+def _counts_in_a_dict(self, x):
+    self.calls.update(count=1)
+    return Llama.forward(self, x)
 
+
+def _falls_back(self, x):
+    try:
+        return Llama.forward(self, x)
+    except RuntimeError:
+        return x
+
+
+def _unless(is_exception):
+    return lambda self, x: x if is_exception(self, x) else Llama.forward(self, x)
+
+
+IS_SWITCHED_OFF = False
 
 # The forward of a class that is otherwise `Llama`.
 LOOK_ALIKES = {
@@ -130,5 +151,20 @@ LOOK_ALIKES = {
     "takes a gate": lambda self, x, gate=None: Llama.forward(self, x),
     "gives a pair": lambda self, x: (Llama.forward(self, x), x),
     "counts its calls": _counts_calls,
-    "may communicate": _may_communicate,
+    "counts in a dict": _counts_in_a_dict,
+    "falls back": _falls_back,
+    "may communicate": _unless(lambda self, x: torch.distributed.is_initialized()),
+    "branches on a size": _unless(lambda self, x: x.shape[1] == 77),
+    "branches on a length": _unless(lambda self, x: len(x) > 10_000),
+    "branches on a derived size": _unless(lambda self, x: (x * 1).numel() > 1 << 30),
+    "branches on grad mode": _unless(lambda self, x: not torch.is_grad_enabled()),
+    "branches on a gradient": _unless(lambda self, x: not x.requires_grad),
+    "branches on autocast": _unless(lambda self, x: torch.is_autocast_enabled("cpu")),
+    "branches on a global": _unless(lambda self, x: IS_SWITCHED_OFF),
+    "branches on a child's class": _unless(lambda self, x: isinstance(self.act, nn.ReLU)),
+    "reads a config": lambda self, x: self.weight * unit_rms(x, self.config.eps),
+    "reads a list": lambda self, x: Llama.forward(self, x) * self.scales[0],
+    "takes a slice": lambda self, x: Llama.forward(self, x[:1000]),
+    "rounds far away": lambda self, x: Llama.forward(self, x + (x / 1e12).int()),
+    "has a small higher term": lambda self, x: Llama.forward(self, x + 1e-9 * x**3),
 }

@@ -3,12 +3,13 @@
 import copy
 import importlib
 import pickle
+from functools import partial
 
 import pytest
 import torch
 
-from fastnorm.torch import convert, recompute, report, revert
-from tests.torch.cases import converted_twin, outcome, randomized
+from fastnorm.torch import convert, recompute, report
+from tests.torch.cases import converted_twin, outcome, randomized, require, runs_on_fastnorm
 
 pytest.importorskip("rich")
 
@@ -24,16 +25,13 @@ LAYERS = {
     "UNet2D": 27,
     "SegResNet": 25,
     "DynUNet": 14,
+    "BERT": 13,
+    "ViT": 25,
+    "GPT-2": 13,
     "Llama": 13,
     "T5 encoder": 13,
     "DETR": 69,
 }
-
-
-def require(library):
-    if library.startswith("monai") and not hasattr(torch.jit, "interface"):
-        pytest.skip("MONAI needs TorchScript, which this release of torch lacks")
-    return pytest.importorskip(library)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda model: model.name)
@@ -51,15 +49,15 @@ def test_an_architecture(architecture):
         torch.manual_seed(0)
         return architecture.call(model.train(), x).sin().mean()
 
-    leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    saving = recompute()(loss)
-    gradients = [
-        torch.autograd.grad(f(model), leaves, materialize_grads=True) for f in (loss, saving)
-    ]
-    torch.testing.assert_close(*gradients, rtol=0, atol=0)
-    saved = 1 - held(lambda: saving(model)) / held(lambda: loss(original))
-    assert saved >= LEAST_SAVING.get(architecture.name, 0)
-    assert [*map(type, revert(model).modules())] == [*map(type, original.modules())]
+    saving, whole = recompute()(loss), held(lambda: loss(original))
+    for each in (model, original):
+        leaves = [parameter for parameter in each.parameters() if parameter.requires_grad]
+        gradients = [
+            torch.autograd.grad(f(each), leaves, materialize_grads=True) for f in (loss, saving)
+        ]
+        torch.testing.assert_close(*gradients, rtol=0, atol=0)
+        assert 1 - held(partial(saving, each)) / whole >= LEAST_SAVING.get(architecture.name, 0)
+    assert [*map(type, model.modules())] == [*map(type, original.modules())]
 
 
 @pytest.mark.parametrize(
@@ -74,9 +72,9 @@ def test_an_architecture(architecture):
             "ConvNextLayerNorm",
             {"data_format": "channels_first"},
         ),
-        ("diffusers.models.normalization", "RMSNorm", {"eps": 1e-6}),
-        ("diffusers.models.normalization", "RMSNorm", {"eps": 1e-6, "elementwise_affine": False}),
         ("diffusers.models.normalization", "FP32LayerNorm", {}),
+        ("timm.layers", "BatchNormAct2d", {}),
+        ("timm.layers", "LayerNorm2d", {}),
         ("timm.layers", "GroupNormAct", {"num_groups": 2}),
         ("timm.layers", "LayerNormAct2d", {}),
         ("timm.layers", "RmsNorm", {}),
@@ -90,4 +88,5 @@ def test_a_librarys_own_class(module, name, options):
     plain = randomized(getattr(importlib.import_module(module), name)(6, **options))
     fast, x = pickle.loads(pickle.dumps(convert(copy.deepcopy(plain)))), torch.randn(2, 6, 3, 6)
     assert report(fast).converted == 1
+    assert runs_on_fastnorm(copy.deepcopy(fast), x)
     torch.testing.assert_close(outcome(fast, x), outcome(plain, x), rtol=1e-4, atol=1e-4)

@@ -17,7 +17,8 @@ from tests.torch.cases import (
     outcome,
 )
 
-NORM, NORM_BACKWARD = torch.ops.fastnorm.norm.default, torch.ops.fastnorm.norm_backward.default
+NORM = torch.ops.fastnorm.norm.default
+FORWARD, BACKWARD = torch.ops.fastnorm.forward.default, torch.ops.fastnorm.backward.default
 QUICK = ("frozen", "batch-mask-relu", "group-per-sample", "rms", "mvn-mask-outside")
 each_call = pytest.mark.parametrize(
     "name",
@@ -53,9 +54,9 @@ def test_opcheck(name, place):
     x = (channels_last(x) if "mask" in name else x).detach().requires_grad_()
     with OperatorCalls() as calls:
         CALLS[name](x, *parameters).sum().backward()
-    torch.library.opcheck(NORM, calls.arguments[NORM])
-    backward = [a.detach() if torch.is_tensor(a) else a for a in calls.arguments[NORM_BACKWARD]]
-    torch.library.opcheck(NORM_BACKWARD, backward)
+    for operator in (FORWARD, BACKWARD):
+        arguments = [a.detach() if torch.is_tensor(a) else a for a in calls.arguments[operator]]
+        torch.library.opcheck(operator, arguments)
 
 
 @each_call
@@ -136,24 +137,25 @@ def test_compiled_inference_subtracts_a_large_running_mean_exactly():
     torch.testing.assert_close(y.double(), (x.double() - 1e6) / 3, rtol=1e-6, atol=0)
 
 
-def test_the_operator_refuses_a_tangent_rather_than_drop_it():
-    x = random_input()
-    with OperatorCalls() as calls:
-        functional.group_norm(x, 2)
-    with torch.autograd.forward_ad.dual_level(), torch.no_grad():
-        dual = torch.autograd.forward_ad.make_dual(x, x)
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            NORM(dual, *calls.arguments[NORM][1:])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_compiled_layer_runs_on_the_kernels_and_raises_as_torchs_does(training):
+    model = converted_twin(torch.nn.Sequential(torch.nn.InstanceNorm2d(4), torch.nn.Identity()))
+    compiled = torch.compile(model.train(training), backend="aot_eager")
+    x = channels_last(1e6 + torch.randn(SHAPE))
+    assert torch.equal(compiled(x), model(x))
+    assert compiled(x).is_contiguous()
+    with pytest.raises((ValueError, RuntimeError), match="more than 1 spatial element"):
+        compiled(torch.randn(3, 4, 1, 1))
 
 
-def test_the_operator_has_second_derivatives_and_can_be_mapped():
-    x = random_input().requires_grad_()
-    with OperatorCalls() as calls:
-        functional.group_norm(x, 2)
-
+def test_the_operator_of_stored_programs_has_every_derivative_and_can_be_mapped():
     def normalize(x):
-        return NORM(x, *calls.arguments[NORM][1:])[0]
+        spec = "group", 1e-5, None, 0.01, [], 2, False, None, True, "inside_sqrt"
+        return NORM(x, None, None, None, None, None, *spec)[0]
 
+    x = random_input().requires_grad_()
+    assert_agree(normalize(x), functional.group_norm(x, 2))
+    assert torch.autograd.gradcheck(normalize, x, fast_mode=True, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(normalize, x, fast_mode=True)
     stack = torch.stack([x, x.square()]).detach()
     assert_agree(torch.vmap(normalize)(stack), torch.stack([normalize(one) for one in stack]))

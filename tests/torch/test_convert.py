@@ -13,7 +13,15 @@ from torch.nn.utils import parametrize, prune
 
 import fastnorm.torch
 from fastnorm.torch import SyncBatchNorm, convert, report, revert
-from tests.torch.cases import SHAPE, assert_agree, converted_twin, every_norm, outcome, randomized
+from tests.torch.cases import (
+    SHAPE,
+    assert_agree,
+    converted_twin,
+    every_norm,
+    outcome,
+    randomized,
+    runs_on_fastnorm,
+)
 
 X = torch.arange(120.0).square().sin().view(SHAPE).double()
 
@@ -35,21 +43,21 @@ def classes(model):
     return [type(layer) for layer in model.modules()]
 
 
-def test_every_norm_is_swapped_in_place_and_back():
+def test_every_norm_is_converted_in_place_and_back():
     names = [name for name in fastnorm.torch.__all__ if "Norm" in name and hasattr(nn, name)]
     assert len(names) == 10
     layers = [getattr(nn, name)(*[2] * (1 + (name == "GroupNorm"))) for name in names]
     model = nn.ModuleDict({"inner": nn.ModuleList(layers), "shared": layers[0]})
-    before = classes(model)
+    before = classes(model), [dict(vars(layer)) for layer in layers]
     assert convert(convert(model)) is model
-    assert [type(layer) for layer in model.inner] == [getattr(fastnorm.torch, n) for n in names]
+    assert (classes(model), report(model).converted) == (before[0], 10)
     assert model.shared is model.inner[0]
     assert revert(revert(model)) is model
-    assert classes(model) == before
+    assert (classes(model), [vars(layer) for layer in layers]) == before
 
 
 def test_the_model_may_itself_be_a_norm():
-    assert type(convert(nn.LayerNorm(3))) is fastnorm.torch.LayerNorm
+    assert runs_on_fastnorm(convert(nn.LayerNorm(5)), X.float())
 
 
 @pytest.mark.parametrize("swap", [convert, revert, report])
@@ -96,24 +104,45 @@ def test_layers_that_compute_in_their_own_way_are_left_alone():
         def _apply_instance_norm(self, input):
             return super()._apply_instance_norm(input) + 1
 
-    patched, labelled = nn.LayerNorm(5), nn.LayerNorm(5)
+    patched = nn.LayerNorm(5)
     patched.forward = torch.neg
-    labelled.activation = "relu"
-    model = nn.ModuleList([Doubled(5), Shifted(4), patched, labelled, nn.LazyBatchNorm2d()])
-    before = classes(model)
+    model = nn.ModuleList([Doubled(5), Shifted(4), patched, nn.LazyBatchNorm2d()])
     with pytest.warns(UserWarning, match="nothing in the ModuleList was converted"):
-        assert classes(convert(model)) == before
-    assert report(model).total == 5
+        convert(model)
+    assert (report(model).converted, report(model).total) == (0, 4)
 
 
 def test_a_subclass_without_its_own_forward_is_converted_and_keeps_its_class():
     plain = randomized(Named("first"))
     fast = converted_twin(plain)
-    assert isinstance(fast, Named)
-    assert isinstance(fast, fastnorm.torch.BatchNorm2d)
+    assert type(fast) is Named
     assert_agree(outcome(fast, X), outcome(plain, X))
-    assert type(fast)("second").label == "second"
-    assert type(revert(fast)) is Named
+    assert runs_on_fastnorm(fast, X)
+
+
+@pytest.mark.parametrize(("name", "value"), [("eps", 0.5), ("momentum", 0.9), ("momentum", None)])
+def test_torchs_layers_follow_a_new_setting_on_the_kernels(name, value):
+    plain = randomized(Named("first"))
+    fast = converted_twin(plain)
+    for layer in (plain, fast):
+        layer(X)
+        setattr(layer, name, value)
+    assert_agree(outcome(fast, X), outcome(plain, X))
+    assert runs_on_fastnorm(fast, X)
+
+
+def test_the_report_says_where_torch_never_calls_a_layer():
+    def encoder(batch_first):
+        block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
+        return convert(nn.TransformerEncoder(block, 2, nn.LayerNorm(8), False))
+
+    found = report(encoder(True))
+    assert [(len(row.names), row.reason) for row in found.rows] == [
+        (4, "only in training: torch's fused inference never calls it"),
+        (1, None),
+    ]
+    assert found.converted == 5
+    assert [row.reason for row in report(encoder(False)).rows] == [None]
 
 
 def test_pruned_and_parametrized_layers():
@@ -127,10 +156,11 @@ def test_pruned_and_parametrized_layers():
         return model
 
     fast, plain = convert(build()), build()
-    assert isinstance(fast[7], fastnorm.torch.GroupNorm)
+    assert all(runs_on_fastnorm(fast[index], X) for index in (7, 9, 11))
+    assert_agree(copy.deepcopy(fast[7])(X), plain[7](X))
     assert_agree(outcome(fast, X), outcome(plain, X))
     parametrize.remove_parametrizations(fast[7], "weight")
-    assert type(fast[7]) is fastnorm.torch.GroupNorm
+    assert runs_on_fastnorm(fast[7], X)
     parametrize.remove_parametrizations(revert(fast)[11], "weight")
     assert type(fast[11]) is nn.RMSNorm
 
@@ -166,7 +196,8 @@ def test_convert_sync_batchnorm_changes_only_the_batch_norms():
     model = nn.Sequential(nn.BatchNorm2d(4), fused, Named("kept"), nn.GroupNorm(2, 4))
     group = object()
     assert SyncBatchNorm.convert_sync_batchnorm(model, group) is model
-    assert all(isinstance(layer, SyncBatchNorm) for layer in model[:3])
+    assert all(isinstance(layer, SyncBatchNorm) for layer in model[:2])
+    assert type(model[2]) is Named
     assert all(layer.process_group is group for layer in model[:3])
     assert (model[1].activation, model[2].label) == ("relu", "kept")
     assert type(model[3]) is nn.GroupNorm
@@ -222,7 +253,7 @@ def test_a_sharded_layer_reverts_and_converts_again(tmp_path, monkeypatch):
         layer = fully_shard(converted_twin(plain), mesh=mesh)
         for swap, is_converted in [(revert, False), (convert, True)]:
             assert isinstance(swap(layer), FSDPModule)
-            assert isinstance(layer, fastnorm.torch.LayerNorm) == is_converted
+            assert report(layer).converted == is_converted
             assert_agree(layer(X), plain(X))
     finally:
         torch.distributed.destroy_process_group()

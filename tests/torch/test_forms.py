@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,19 +12,11 @@ from torch.testing import assert_close
 
 from fastnorm.torch import convert, report, revert
 from tests.torch import libraries
-from tests.torch.cases import channels_last, converted_twin, outcome, randomized
+from tests.torch.cases import channels_last, converted_twin, outcome, randomized, runs_on_fastnorm
 from tests.torch.libraries import KNOWN, LOOK_ALIKES, EitherLayout, Llama
 
 each_class = pytest.mark.parametrize("cls", KNOWN)
 SHAPE = (3, 4, 2, 4)
-
-
-def runs_on_fastnorm(layer, x):
-    y = layer(x.detach().requires_grad_())
-    nodes = [y.grad_fn]
-    for node in nodes:
-        nodes += [following for following, _ in node.next_functions if following is not None]
-    return any(node.name() == "FastNormBackward" for node in nodes)
 
 
 @each_class
@@ -54,22 +47,24 @@ def test_the_result_has_the_type_that_the_class_gives(cls):
 def test_a_converted_layer_pickles_shares_checkpoints_and_reverts(cls):
     plain, x = randomized(cls(4)).eval(), torch.randn(SHAPE)
     fast = pickle.loads(pickle.dumps(convert(cls(4).eval())))
-    assert isinstance(fast, cls)
+    assert type(fast) is cls
     fast.load_state_dict(plain.state_dict())
     plain.load_state_dict(fast.state_dict())
     assert runs_on_fastnorm(fast, x)
     assert_close(fast(x), plain(x))
-    assert type(revert(fast)) is cls
-    assert vars(fast).keys() == vars(plain).keys()
+    assert vars(revert(fast)).keys() == vars(plain).keys()
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_a_class_that_only_looks_like_a_norm_is_left_alone(name):
     layer = type("OddNorm", (Llama,), {"forward": LOOK_ALIKES[name]})(4)
+    layer.config, layer.calls = SimpleNamespace(eps=1e-6), {}
+    layer.scales, layer.act = [1], nn.Identity()
     before = vars(layer).keys() | {}
     with pytest.warns(UserWarning, match="OddNorm +1 +no: it"):
         convert(layer)
     assert (report(layer).converted, vars(layer).keys()) == (0, before)
+    assert (layer.calls, layer.scales, vars(layer.config)) == ({}, [1], {"eps": 1e-6})
 
 
 @pytest.mark.parametrize(
@@ -79,8 +74,9 @@ def test_a_class_that_only_looks_like_a_norm_is_left_alone(name):
         lambda self, x: x.numel() == self.num_features,
         lambda self, x: x.size(0) > 256,
         lambda self, x: self.num_batches_tracked.item() > 1000,
+        lambda self, x: float(self.num_batches_tracked) > 1000,
     ],
-    ids=["one sample", "one value", "a large batch", "after a warm-up"],
+    ids=["one sample", "one value", "a large batch", "after a warm-up", "likewise"],
 )
 def test_a_batch_norm_that_makes_an_exception_is_left_alone(is_exception):
     class CarefulNorm(nn.BatchNorm1d):
@@ -158,18 +154,59 @@ def test_layers_of_one_class_are_judged_by_their_own_settings():
 
 
 @pytest.mark.parametrize(("name", "value"), [("channels_first", False), ("eps", 0.5)])
-def test_a_new_setting_reverts_the_layer(name, value):
-    layer = convert(EitherLayout(4))
-    setattr(layer, name, getattr(layer, name))
-    layer.register_full_backward_hook(print)
-    assert report(layer.eval()).converted == 1
-    setattr(layer, name, value)
-    assert type(layer) is EitherLayout
+def test_a_new_setting_is_followed(name, value):
+    plain, x = randomized(EitherLayout(4)), torch.randn(SHAPE)
+    fast = converted_twin(plain)
+    for layer in (plain, fast):
+        layer(x)
+        setattr(layer, name, value)
+    assert_close(fast(x), plain(x))
 
 
-def test_a_converted_layers_class_makes_working_layers():
-    x = torch.randn(SHAPE)
-    assert torch.equal(type(convert(Llama(8)))(4)(x), Llama(4)(x))
+def test_the_report_says_when_to_convert_again():
+    layer, x = convert(Llama(4)), torch.randn(SHAPE)
+    layer.variance_epsilon = 0.5
+    assert report(layer).rows[0].reason.endswith("convert it again")
+    expected = layer(x)
+    assert runs_on_fastnorm(convert(layer), x)
+    assert_close(layer(x), expected)
+
+
+def test_a_bias_or_a_method_that_is_added_later_is_followed():
+    class OptionalNorm(Llama):
+        def __init__(self, width):
+            super().__init__(width)
+            self.register_parameter("bias", None)
+
+        def finish(self, y):
+            return y if self.bias is None else y + self.bias
+
+        def forward(self, x):
+            return self.finish(super().forward(x))
+
+    x, layers = torch.randn(SHAPE), [convert(OptionalNorm(4)) for _ in range(2)]
+    before = layers[0](x)
+    layers[0].bias, layers[1].finish = nn.Parameter(torch.ones(4)), torch.neg
+    assert_close([layer(x) for layer in layers], [before + 1, -before])
+
+
+@pytest.mark.parametrize(
+    "is_exception",
+    [
+        lambda self, x: x.dim() == 2 and x.dtype == torch.bfloat16,
+        lambda self, x: not (self.training or x.dtype == torch.float32),
+        lambda self, x: not x.is_contiguous(),
+    ],
+    ids=["rank and type", "mode and type", "layout"],
+)
+def test_each_kind_of_call_is_tried_for_itself(is_exception):
+    class CarefulNorm(Llama):
+        def forward(self, x):
+            return x * 1.01 if is_exception(self, x) else super().forward(x)
+
+    layer, x = convert(CarefulNorm(4)), torch.randn(4, 4, dtype=torch.bfloat16).T
+    assert runs_on_fastnorm(layer, torch.randn(SHAPE))
+    assert torch.equal(layer.eval()(x), x * 1.01)
 
 
 def test_other_calls_go_to_the_classs_own_forward():

@@ -191,13 +191,13 @@ def test_the_profiler_lists_a_norm_in_inference():
 
 def test_private_names_of_torchs_stand_in_one_file():
     folder = Path(fastnorm.torch.__file__).parent
-    ours = {"_replace", "_fields", "_fuse", "_record", "_by_torch"}
     for path in set(folder.rglob("*.py")) - {folder / "_internals.py"}:
         for node in ast.walk(ast.parse(path.read_text())):
             names = []
             if isinstance(node, ast.Attribute):
-                names = [node.attr]
+                is_ours = node.attr == "_replace" or getattr(node.value, "id", None) == "self"
+                names = [] if is_ours or node.attr == "_by_torch" else [node.attr]
             elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
                 names = [*node.module.split("."), *(alias.name for alias in node.names)]
             private = {name for name in names if re.match("_[^_]", name)}
-            assert private <= ours, f"{path.name}:{node.lineno}"
+            assert not private, f"{path.name}:{node.lineno}"

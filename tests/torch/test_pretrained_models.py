@@ -87,7 +87,7 @@ def test_a_converted_model_is_as_close_to_float64_as_torchs(load, norms):
         if isinstance(layer, torch.nn.Dropout):
             layer.p = 0.0  # So that all three runs compute the same function.
     converted = fastnorm.torch.convert(copy.deepcopy(model))
-    assert sum(type(m).__module__.startswith("fastnorm") for m in converted.modules()) == norms
+    assert fastnorm.torch.report(converted).converted == norms
 
     exact = results(copy.deepcopy(model).double(), inputs)
     ours, theirs = results(converted, inputs), results(model, inputs)

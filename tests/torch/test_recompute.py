@@ -15,8 +15,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastnorm.torch
-from fastnorm.torch import convert, recompute
+from fastnorm.torch import convert, recompute, revert
+from fastnorm.torch._recompute import checksums
+from fastnorm.torch._recompute.recipes import Saved
 from tests.torch.cases import CALLS, SHAPE, channels_last, every_norm, randomized
+from tests.torch.libraries import EitherLayout, Llama, SteadyBatchNormAct
 
 IN_PLACE = [nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardtanh]
 ACTIVATIONS = [
@@ -51,9 +54,15 @@ def consume(tensor):
 
 
 def compare(after, differentiate=grad, around=nullcontext):
+    """For fastnorm's group norm, and torch's, and torch's instance norm, whose result is a view."""
+    norms = fastnorm.torch.GroupNorm(2, 4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True)
+    freed = [compare_one(randomized(norm), after, differentiate, around) for norm in norms]
+    return all(freed)
+
+
+def compare_one(norm, after, differentiate=grad, around=nullcontext):
     """Check the gradients of `after(norm(x))`, and return whether the norm's output was freed."""
-    norm, x = randomized(fastnorm.torch.GroupNorm(2, 4)), torch.randn(SHAPE, requires_grad=True)
-    results = []
+    x, results = torch.randn(SHAPE, requires_grad=True), []
     for context in (nullcontext, recompute):
         with around(), context():
             y = norm(x)
@@ -79,7 +88,7 @@ def test_the_outputs_of_a_norm_and_its_activation_are_freed(activation):
         return grad(loss, leaves)
 
     assert compare(after, differentiate)
-    assert memories == [False, True]
+    assert memories == [False, True] * 3
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -96,9 +105,72 @@ def test_every_norm_and_option_is_computed_again_exactly(name, dtype, place):
     assert_same(grad(loss, arguments), grad(run()[0], arguments))
 
 
+TORCHS = {
+    "batch": lambda x, w, b: theirs.batch_norm(x, None, None, w, b, True),
+    "frozen": lambda x, w, b: theirs.batch_norm(x, b.detach(), w.detach().exp(), w, b),
+    "instance": lambda x, w, b: theirs.instance_norm(x, weight=w, bias=b),
+    "group": lambda x, w, b: torch.group_norm(x, 2, w, b),
+    "layer": lambda x, w, b: theirs.layer_norm(x, [4], w, b),
+    "rms": lambda x, w, b: theirs.rms_norm(x, [4], w + b),
+}
+
+
+@pytest.mark.parametrize("name", TORCHS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_torchs_functions_keep_only_their_input(name, dtype, layout, place):
+    shapes = (3, 4, 9, 4), (4,), (4,)
+    leaves = [torch.randn(shape).to(place, dtype).requires_grad_() for shape in shapes]
+
+    def run():
+        return consume(TORCHS[name](layout(leaves[0]), *leaves[1:]).relu_())
+
+    loss = recompute()(run)()
+    kept = {
+        saved.tensor.untyped_storage()
+        for saved in gc.get_objects()
+        if type(saved) is Saved and saved.tensor.numel() == leaves[0].numel()
+    }
+    assert len(kept) == 1
+    assert_same(grad(loss, leaves), grad(run(), leaves))
+
+
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d(4), nn.RMSNorm(5, dtype=torch.bfloat16)])
+def test_an_input_that_torch_does_not_keep_may_still_be_overwritten(norm):
+    leaf = torch.randn(SHAPE, dtype=torch.bfloat16, requires_grad=True)
+
+    def run():
+        x = channels_last(leaf)
+        x += norm(x).sin()
+        return grad(consume(x), leaf)
+
+    assert_same(recompute()(run)(), run())
+
+
+@pytest.mark.parametrize("cls", [Llama, EitherLayout, SteadyBatchNormAct])
+def test_a_librarys_class_once_it_is_converted(cls):
+    layer, x = convert(randomized(cls(4))), torch.randn(3, 4, 2, 4, requires_grad=True)
+    with recompute():
+        loss, memory = consume(y := layer(x)), memory_of(y)
+    del y
+    assert memory.expired()
+    assert_same(grad(loss, x), grad(consume(layer(x)), x))
+
+
+def test_a_tensor_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    for norm in (nn.GroupNorm(2, 4), convert(nn.GroupNorm(2, 4))):
+        model = nn.Sequential(norm, nn.ReLU(True))
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0].as_subclass(Tagged))
+        assert compare_one(model, consume)
+
+
+@pytest.mark.parametrize("swap", [convert, revert])
 @pytest.mark.parametrize("training", [True, False])
-def test_running_statistics_move_once(training):
-    model, x = convert(every_norm().train(training)), torch.randn(SHAPE).double()
+def test_running_statistics_move_once(training, swap):
+    model, x = swap(every_norm().train(training)), torch.randn(SHAPE).double()
 
     def train(model, context):
         for _ in range(2):
@@ -131,6 +203,9 @@ WRITES = {
     "under no_grad": unseen(lambda y: y[1, 1, 1, 1].add_(1)),
     "to a detached alias": unseen(lambda y: y.detach()[1, 1, 1, 1].add_(1)),
     "through data": unseen(lambda y: y.data.mul_(2)),
+    "to one value, through data": unseen(lambda y: y.data[1, 2, 1, 3].add_(1e-3)),
+    "a clamp, through data": unseen(lambda y: y.data.clamp_(-2.5, 2.5)),
+    "a swap, through NumPy": unseen(lambda y: y.detach().numpy()[1, 1].sort()),
     "of data": unseen(replace_data),
     "transposing": unseen(lambda y: y.as_strided_(SHAPE, (40, 1, 20, 4))),
 }
@@ -146,6 +221,41 @@ def test_a_write_before_the_activation(write, activation):
 @pytest.mark.parametrize("activation", [nn.SiLU(), nn.SiLU(True)])
 def test_a_write_after_the_activation(write, activation):
     compare(lambda y: consume(WRITES[write](activation(y))))
+
+
+@pytest.mark.parametrize("cls", [nn.LayerNorm, fastnorm.torch.LayerNorm])
+@pytest.mark.parametrize("changed", ["x", "weight", "cast"])
+def test_an_unseen_write_to_what_the_output_came_from(cls, changed):
+    linear, start = nn.Linear(5, 5).double(), torch.randn(SHAPE)
+
+    def run():
+        norm, x = cls(5), start.clone()
+        tensors = {"x": x, "weight": norm.weight, "cast": norm(x).double()}
+        tensors[changed].data[..., 2] = 7
+        return grad(linear(tensors["cast"]).sum(), linear.weight)
+
+    assert_same(recompute()(run)(), run())
+
+
+@pytest.mark.parametrize("measure", [checksums.checksum, checksums.by_operators])
+@pytest.mark.parametrize("size", [5, 64, 300_001])
+def test_a_checksum_sees_any_value_sign_or_order(measure, size):
+    x = torch.randn(size)
+    changed = [x.clone() for _ in range(4)]
+    changed[0][0], changed[1][-1] = x[0].nextafter(x[0] + 1), x[-1].nextafter(x[-1] + 1)
+    changed[2][1::2].neg_()
+    changed[3][:4] = x[[2, 3, 0, 1]]
+    assert measure(x.clone().untyped_storage()) == measure(x.untyped_storage())
+    assert len({measure(each.untyped_storage()) for each in (x, -x, *changed)}) == 6
+
+
+def test_a_loop_over_slices_does_not_read_the_whole_each_time(monkeypatch):
+    calls = []
+    monkeypatch.setattr("fastnorm.torch._recompute.recipes.checksum", calls.append)
+    with recompute():
+        y = nn.LayerNorm(5)(torch.randn(100, 5))
+        sum(consume(row.tanh()) + consume(row) for row in y)
+    assert len(calls) == 2
 
 
 def test_a_view_whose_data_is_replaced():
@@ -277,12 +387,13 @@ def test_parameters_may_be_freed_until_the_norms_own_backward():
     assert_same(grad(loss, linear.weight), expected)
 
 
+@pytest.mark.parametrize("cls", [nn.GroupNorm, fastnorm.torch.GroupNorm])
 @pytest.mark.parametrize("backward", [False, True])
-def test_nothing_outlives_the_graph_or_its_backward(backward):
+def test_nothing_outlives_the_graph_or_its_backward(backward, cls):
     x = torch.randn(SHAPE, requires_grad=True).clone()
     memory = memory_of(x)
     with recompute():
-        loss = consume(fastnorm.torch.GroupNorm(2, 4)(x).relu()).exp()
+        loss = consume(cls(2, 4)(x).relu()).exp()
     del x
     assert not memory.expired()
     if backward:
@@ -292,8 +403,9 @@ def test_nothing_outlives_the_graph_or_its_backward(backward):
     assert memory.expired()
 
 
-def test_it_stands_aside_for_torch_func_and_the_compiler():
-    norm, x = fastnorm.torch.GroupNorm(2, 4), torch.randn(SHAPE, requires_grad=True)
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 4), convert(nn.GroupNorm(2, 4))])
+def test_it_stands_aside_for_torch_func_and_the_compiler(norm):
+    x = torch.randn(SHAPE, requires_grad=True)
 
     def loss(x):
         with recompute():
@@ -302,3 +414,5 @@ def test_it_stands_aside_for_torch_func_and_the_compiler():
     expected = grad(loss(x), x)[0]
     assert_close(torch.func.grad(loss)(x), expected)
     assert_close(grad(torch.compile(loss, fullgraph=True, backend="aot_eager")(x), x)[0], expected)
+    compiled = torch.compile(nn.Sequential(norm, nn.Tanh()), fullgraph=True, backend="aot_eager")
+    assert_close(grad(recompute()(compiled)(x).sum(), x), grad(norm(x).tanh().sum(), x))

@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 import fastnorm.torch
 from fastnorm.torch import SyncBatchNorm
-from fastnorm.torch._distributed import merge_stacked
 from tests.torch.cases import assert_agree, channels_last, randomized
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
@@ -183,16 +182,3 @@ def test_a_process_group_shares_accurate_statistics_far_from_zero(members, run):
     expected = nn.functional.batch_norm(x - 1e6, None, None, training=True)
     y = torch.cat([run[1][rank]["pairs"] for rank in members])
     assert_close(y.double(), expected, rtol=1e-6, atol=1e-6)
-
-
-@pytest.mark.parametrize("spread", [0, 1])
-def test_many_ranks_merge_as_one_batch_with_empty_ones_among_them(spread):
-    torch.manual_seed(0)
-    shards = [1e6 + 0.1 + spread * torch.randn(rank % 7, 4).double() for rank in range(64)]
-    parts = [fastnorm.moments(shard, axis=0) for shard in shards]
-    messages = torch.stack([torch.stack([p.count, p.mean, p.var]) for p in parts])
-    merged = merge_stacked(messages.nan_to_num())  # An empty rank sends zeros.
-    whole = fastnorm.moments(torch.cat(shards), axis=0)
-    assert_close(merged.count, whole.count)
-    assert_close(merged.mean, whole.mean, rtol=1e-15 * spread, atol=0)
-    assert_close(merged.var, whole.var, rtol=1e-9, atol=0)

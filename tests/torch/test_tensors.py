@@ -133,11 +133,11 @@ def test_inference_notices_whatever_is_around_it(layer):
     assert_agree(fast(x.transpose(0, 2)), plain(x.transpose(0, 2)))
     if hasattr(torch.jit, "trace"):
         assert_agree(torch.jit.trace(fast, x)(-x), plain(-x))
-    with Recorder() as recorder:
+    with Recorder() as ours:
         fast(x)
-    assert "fastnorm::norm" in recorder.names
-    with pytest.raises(ValueError, match=r"weight|num_groups|num_features|normalized_shape"):
-        fast(x[:, :3, :, :4].contiguous())
+    with Recorder() as theirs:
+        plain(x)
+    assert ours.names == theirs.names
 
 
 def test_the_default_device_is_ignored():
@@ -209,7 +209,7 @@ def test_every_option_works_on_the_meta_device(name):
 def test_a_dispatch_mode_sees_the_operators():
     with Recorder() as recorder:
         fastnorm.torch.LayerNorm(5)(torch.randn(SHAPE)).sum().backward()
-    assert {"fastnorm::norm", "fastnorm::norm_backward"} <= set(recorder.names)
+    assert {"fastnorm::forward", "fastnorm::backward"} <= set(recorder.names)
 
 
 def test_a_subclass_keeps_its_type():
@@ -220,6 +220,9 @@ def test_a_subclass_keeps_its_type():
     y = converted_twin(model)(x.as_subclass(Tagged))
     assert type(y) is Tagged
     assert_agree(y.as_subclass(torch.Tensor), model(x))
+    y = functional.group_norm(x.as_subclass(Tagged), 2, mask=(x > 0).as_subclass(Tagged))
+    assert type(y) is Tagged
+    assert_agree(y.as_subclass(torch.Tensor), functional.group_norm(x, 2, mask=x > 0))
 
 
 @pytest.mark.parametrize("name", CALLS)

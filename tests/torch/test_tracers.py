@@ -10,7 +10,14 @@ from torch.export import Dim
 
 import fastnorm.torch
 from fastnorm.torch import convert, functional, report, revert
-from tests.torch.cases import SHAPE, assert_agree, converted_twin, every_norm, outcome, padding_mask
+from tests.torch.cases import (
+    assert_agree,
+    converted_twin,
+    every_norm,
+    outcome,
+    padding_mask,
+    runs_on_fastnorm,
+)
 from tests.torch.libraries import FrozenBatchNorm, Llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -29,6 +36,14 @@ def every_kind():
     return convert(every_norm()[:-2].extend([Llama(5), FrozenBatchNorm(4), fused]).float().eval())
 
 
+def as_fastnorms(model):
+    """A twin of `every_norm()` that is made of fastnorm's own classes."""
+    twin = copy.deepcopy(model)
+    for layer in twin:
+        layer.__class__ = getattr(fastnorm.torch, type(layer).__name__, type(layer))
+    return twin
+
+
 class Masked(nn.Module):
     def __init__(self):
         super().__init__()
@@ -39,13 +54,16 @@ class Masked(nn.Module):
 
 
 @pytest.mark.parametrize(("strict", "training"), [(False, False), (False, True), (True, True)])
-def test_an_exported_model_loads_and_takes_other_shapes(strict, training):
+@pytest.mark.parametrize("twin", [converted_twin, as_fastnorms])
+def test_an_exported_model_loads_and_takes_other_shapes(strict, training, twin):
     model = every_norm().train(training)
+    if twin is converted_twin:
+        model[5].momentum = 0.1  # torch cannot export a cumulative average.
     if training and not strict and torch.__version__ < "2.13":
         del model[3]  # Those releases cannot export their own instance norm so.
     shapes = [{0: Dim("batch", min=2), 2: Dim("height", min=2)}]
     program = torch.export.export(
-        converted_twin(model), (random_input(),), dynamic_shapes=shapes, strict=strict
+        twin(model), (random_input(),), dynamic_shapes=shapes, strict=strict
     )
     assert "fastnorm" not in program.graph_module.code
     torch.export.save(program, file := io.BytesIO())
@@ -59,7 +77,7 @@ def test_an_exported_model_loads_and_takes_other_shapes(strict, training):
 
 def test_an_exported_model_decomposes():
     model, x = every_norm(), random_input()
-    program = torch.export.export(converted_twin(model), (x,)).run_decompositions().module()
+    program = torch.export.export(as_fastnorms(model), (x,)).run_decompositions().module()
     with torch.no_grad():
         assert_agree(program(x), model(x))
     assert_agree(dict(program.state_dict()), dict(model.state_dict()))
@@ -90,17 +108,35 @@ def test_jit_trace():
 
 
 @needs_torchscript
-def test_jit_script_reverts_or_says_that_it_cannot():
-    model, x = convert(every_norm().append(Llama(5)).eval()), random_input()
-    assert_agree(torch.jit.script(model)(x), model(x))
-    assert report(model).converted == 0
-    with pytest.raises(TypeError, match="revert has no layer"):
+def test_jit_script_leaves_the_model_as_it_was():
+    own = [fastnorm.torch.BatchNorm2d(4), fastnorm.torch.InstanceNorm2d(4), Llama(5)]
+    own += [fastnorm.torch.GroupNorm(2, 4), fastnorm.torch.LayerNorm(5), fastnorm.torch.RMSNorm(5)]
+    model, x = convert(every_norm().extend(own).double().eval()), random_input()
+    before = [(layer, type(layer)) for layer in model.modules()]
+    torch.testing.assert_close(torch.jit.script(model)(x), model(x), rtol=1e-4, atol=1e-4)
+    assert [(layer, type(layer)) for layer in model.modules()] == before
+    assert report(model).converted == 12
+    assert all(runs_on_fastnorm(layer, x) for layer in [model[1], *own])
+    with pytest.raises(TypeError, match="torch has no layer"):
         torch.jit.script(fastnorm.torch.LayerNorm2d(4))
+
+
+class Inheriting(nn.BatchNorm2d):
+    pass
+
+
+@needs_torchscript
+def test_jit_script_does_not_end_a_subclasss_synchronization():
+    model = fastnorm.torch.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(Inheriting(4)))
+    with pytest.warns(UserWarning, match="a scripted Inheriting does not synchronize"):
+        torch.jit.script(model)
+    with pytest.warns(UserWarning, match="no longer synchronize"):
+        revert(model)
 
 
 def test_an_fx_graph_goes_on_following_train_and_eval():
     model = every_norm()
-    traced = torch.fx.symbolic_trace(converted_twin(model))
+    traced = torch.fx.symbolic_trace(as_fastnorms(model))
     assert not [layer for layer in traced.modules() if "fastnorm" in type(layer).__module__]
     assert "fastnorm" not in traced.code
     for training in (True, False, True):
@@ -146,11 +182,3 @@ def test_openvino():
     compiled = openvino.compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     y = torch.from_numpy(compiled(x.numpy())[0])
     torch.testing.assert_close(y, model(x), rtol=1e-3, atol=1e-3)
-
-
-def test_fuse_modules_needs_revert():
-    quantization = pytest.importorskip("torch.ao.quantization")
-    model, x = convert(every_norm()[:2].eval()), torch.randn(SHAPE).double()
-    with pytest.raises(AssertionError, match="fuser method"):
-        quantization.fuse_modules(model, ["0", "1"])
-    assert_agree(quantization.fuse_modules(revert(copy.deepcopy(model)), ["0", "1"])(x), model(x))

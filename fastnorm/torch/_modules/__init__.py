@@ -1,7 +1,7 @@
 """Subclasses of torch's norm layers that change only `forward`.
 
-They need no state beyond torch's, so that `convert` can change a layer's class and nothing else.
-Stored pickles look for them here.
+They need no state beyond torch's, so that `revert` can change a layer's class and nothing else.
+Stored pickles look for them here, and in the files beside this one.
 """
 
 from fastnorm.torch._modules.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm

@@ -2,28 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Proxy
 
-from fastnorm.torch import _fx
 from fastnorm.torch._arguments import check_activation
-from fastnorm.torch._classes import FAST, ORIGINAL, Converted, Layer
-from fastnorm.torch._formula import activate
+from fastnorm.torch._executors.formula import activate
+from fastnorm.torch._modules import fx
 from fastnorm.torch._spec import Activation
 
+# Each of fastnorm's classes that has a match among torch's, and that match.
+TORCHS: dict[type[nn.Module], type[nn.Module]] = {}
 
-class Activated(Converted):
-    """A layer that can apply an activation in the same pass."""
+
+class Activated(nn.Module):
+    """A layer that can apply an activation in the same pass.
+
+    TorchScript compiles each `forward` only as far as its call of `_scripted`, which is torch's.
+    """
 
     activation: Activation | None = None
     negative_slope: float = 0.01
+    _scripted: Callable[..., Tensor]
 
-    def __init_subclass__(cls, replaces: Layer | None = None, **keywords: Any) -> None:
+    def __init_subclass__(cls, replaces: type[nn.Module] | None = None, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if replaces is not None:
-            FAST[replaces], ORIGINAL[cls] = cls, replaces
+            TORCHS[cls] = replaces
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        if self.activation is not None or getattr(self, "_scripted", None) is None:
+            raise TypeError(
+                f"torch.jit.script cannot compile {self}, which torch has no layer for: "
+                "use torch.jit.trace or torch.export"
+            )
+        return self
 
     def _fuse(self, activation: Activation | None, negative_slope: float) -> None:
         check_activation(activation)
@@ -39,8 +55,8 @@ class Activated(Converted):
         """Give a tracer what torch's layer would have. Only torch.fx may pass a mask."""
         if isinstance(input, Proxy) and mask is not None:
             if self is not input.tracer.root:
-                return _fx.call(self, input, mask)
-            _fx.require_none(mask)
+                return fx.call(self, input, mask)
+            fx.require_none(mask)
         return activate(self._by_torch(input), self.activation, self.negative_slope)
 
     def extra_repr(self) -> str:
@@ -50,6 +66,11 @@ class Activated(Converted):
         if self.activation == "leaky_relu":
             text += f", negative_slope={self.negative_slope}"
         return text
+
+
+def scripted(forward: Any) -> Callable[..., Tensor]:
+    """One of torch's `forward` methods, under the name that TorchScript is to give it."""
+    return FunctionType(forward.__code__, forward.__globals__, "_scripted")
 
 
 def unless_default(bias: bool) -> dict[str, Any]:

@@ -2,27 +2,63 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Any
+import inspect
+import re
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx import Proxy
 
-from fastnorm.torch import _classes, _fx, _probe
-from fastnorm.torch._classes import Model
-from fastnorm.torch._distributed import group_name
-from fastnorm.torch._internals import AnyBatchNorm, check_rank
-from fastnorm.torch._modules.base import Activated, unless_default
-from fastnorm.torch._spec import Activation
-from fastnorm.torch._tracking import batch_norm_of
+from fastnorm.torch._arguments import running_statistics
+from fastnorm.torch._executors.distributed import group_name
+from fastnorm.torch._internals import (
+    AnyBatchNorm,
+    check_rank,
+    in_jit_trace,
+    is_scripting,
+    member,
+    pair,
+)
+from fastnorm.torch._modules import fx
+from fastnorm.torch._modules.base import Activated, scripted, unless_default
+from fastnorm.torch._routes import normalize
+from fastnorm.torch._spec import Activation, Spec
 
-_TORCHS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_LAZY = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
+Model = TypeVar("Model", bound=nn.Module)
+
+# These functions of torch's and timm's take any batch norm, and build a layer without activation.
+_REBUILDERS = re.compile(
+    r"convert_(sync_batchnorm|splitbn_model)|freeze_batch_norm_2d|fuse_\w+_bn_eval"
+)
+
+
+class _Eps:
+    """A batch norm's `eps`. Whatever rebuilds the layer must read it, so it can be stopped here."""
+
+    def __get__(self, layer: Any, cls: type | None = None) -> Any:
+        if layer is None:
+            return self
+        if layer.activation is not None and not is_dynamo_compiling():
+            reader = inspect.currentframe().f_back.f_code.co_name  # type: ignore[union-attr]
+            if _REBUILDERS.fullmatch(reader):
+                raise TypeError(
+                    f"{reader} would drop this batch norm's activation, {layer.activation!r}: make "
+                    "that a layer of its own, or to synchronize, use "
+                    "fastnorm.torch.SyncBatchNorm.convert_sync_batchnorm"
+                )
+        return layer.__dict__["eps"]
+
+    def __set__(self, layer: Any, eps: float) -> None:
+        layer.__dict__["eps"] = eps
 
 
 class _BatchNorm(Activated, AnyBatchNorm):
+    eps = _Eps()
+    _scripted = scripted(AnyBatchNorm.forward)
+
     def __init__(
         self,
         num_features: int,
@@ -43,13 +79,45 @@ class _BatchNorm(Activated, AnyBatchNorm):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalize `input`, leaving out the positions where `mask` is false."""
+        if is_scripting():
+            assert mask is None, "a scripted norm takes no mask"
+            return self._scripted(input)
         if isinstance(input, Proxy):
             return self._record(input, mask)
         check_rank(self, input)
-        return batch_norm_of(self, input, mask, self.activation, self.negative_slope, None)
+        return self._normalize(input, mask, None)
+
+    def _normalize(self, x: Tensor, mask: Tensor | None, ranks: str | None) -> Tensor:
+        """Follow `train()` and `eval()`, and count the batch. `ranks` names a process group."""
+        weight, bias = pair(self, "weight", "bias")
+        mean, var = pair(self, "running_mean", "running_var")
+        frozen = not self.training and mean is not None
+        spec = Spec(
+            "batch_norm", self.eps, self.activation, self.negative_slope, (), 0, frozen, ranks
+        )
+        if not self.training:
+            return normalize(spec, x, weight, bias, mask, running_statistics(mean, var, 0.0))
+        if not self.track_running_stats:
+            return normalize(spec, x, weight, bias, mask)
+        batches, momentum = member(self, "num_batches_tracked"), self.momentum
+        if batches is None:
+            running = running_statistics(mean, var, momentum or 0.0)
+            return normalize(spec, x, weight, bias, mask, running)
+
+        # Counted first: checkpointing abandons its second run once the norm has saved its input.
+        batches.add_(1)
+        if momentum is None:
+            # A graph must not take in the count as a constant.
+            is_graph = is_compiling() or in_jit_trace()
+            momentum = 1 / (batches.double() if is_graph else batches.item())
+        try:
+            return normalize(spec, x, weight, bias, mask, running_statistics(mean, var, momentum))
+        except (TypeError, ValueError, MemoryError):
+            batches.sub_(1)
+            raise
 
     def _by_torch(self, input: Tensor) -> Tensor:
-        return _fx.with_running_statistics(self, input)
+        return fx.with_running_statistics(self, input)
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d, replaces=nn.BatchNorm1d):
@@ -123,6 +191,8 @@ class SyncBatchNorm(_BatchNorm, replaces=nn.SyncBatchNorm):
     True
     """
 
+    _scripted = None  # type: ignore[assignment]
+
     def __init__(
         self,
         num_features: int,
@@ -146,11 +216,11 @@ class SyncBatchNorm(_BatchNorm, replaces=nn.SyncBatchNorm):
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalize `input`, leaving out the positions where `mask` is false."""
         if isinstance(input, Proxy):  # torch has no operator for this.
-            return _fx.call(self, input, mask)
+            return fx.call(self, input, mask)
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
         ranks = group_name(self.process_group) if self.training else None
-        return batch_norm_of(self, input, mask, self.activation, self.negative_slope, ranks)
+        return self._normalize(input, mask, ranks)
 
     @classmethod
     def convert_sync_batchnorm(
@@ -158,7 +228,8 @@ class SyncBatchNorm(_BatchNorm, replaces=nn.SyncBatchNorm):
     ) -> Model:
         """Make a model's batch norm layers synchronize, in place.
 
-        The layers are chosen, and keep their state, as in `convert`.
+        Each layer stays the same object. torch's and fastnorm's become `SyncBatchNorm`, and any
+        other that `convert` would take keeps its class.
 
         Parameters
         ----------
@@ -182,36 +253,7 @@ class SyncBatchNorm(_BatchNorm, replaces=nn.SyncBatchNorm):
         >>> type(fastnorm.torch.SyncBatchNorm.convert_sync_batchnorm(model)[0]).__name__
         'SyncBatchNorm'
         """
-        missed = []
-        for name, layer in _classes.named_layers(module):
-            if isinstance(layer, (AnyBatchNorm, *_LAZY)):
-                if _synchronize(layer):
-                    layer.process_group = process_group  # type: ignore[assignment]
-                else:
-                    missed.append(f"{name or 'the model'} ({type(layer).__name__})")
-        if missed:
-            warnings.warn(
-                f"these batch norms were left as they are: {', '.join(missed)}. Each has its own "
-                "forward, or is lazy and has not yet been called",
-                stacklevel=2,
-            )
+        from fastnorm.torch._convert.sync import synchronize  # It imports this module.
+
+        synchronize(module, process_group)
         return module
-
-
-def _synchronize(layer: nn.Module) -> bool:
-    """Return whether the layer could be made to synchronize."""
-    if _classes.is_wrapped(layer) or isinstance(layer, _LAZY):
-        return False
-    cls = _classes.class_of(layer)
-    if _classes.FORM not in vars(layer):
-        if cls in _classes.ORIGINAL or (
-            _classes.torch_base(layer) and not _classes.has_option_names(layer)
-        ):
-            original = _classes.ORIGINAL.get(cls, cls)
-            plain = original in _TORCHS
-            new = SyncBatchNorm if plain else _classes.combined(SyncBatchNorm, original)
-            _classes.set_class(layer, new)
-            return True
-        if isinstance(layer, SyncBatchNorm):
-            return True
-    return _probe.synchronize(layer)

@@ -9,17 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from fastnorm.torch import _fx
-from fastnorm.torch._arguments import autocast
-from fastnorm.torch._internals import AnyInstanceNorm, check_rank, pair, unbatched_rank
-from fastnorm.torch._modules.base import Activated, unless_default
+from fastnorm.torch._arguments import autocast, running_statistics
+from fastnorm.torch._internals import (
+    AnyInstanceNorm,
+    check_rank,
+    is_scripting,
+    pair,
+    unbatched_rank,
+)
+from fastnorm.torch._modules import fx
+from fastnorm.torch._modules.base import Activated, scripted, unless_default
 from fastnorm.torch._routes import normalize
-from fastnorm.torch._running import running_statistics
-from fastnorm.torch._shortcut import infer
 from fastnorm.torch._spec import Activation, Spec
 
 
 class _InstanceNorm(Activated, AnyInstanceNorm):
+    _scripted = scripted(AnyInstanceNorm.forward)
+
     def __init__(
         self,
         num_features: int,
@@ -40,6 +46,9 @@ class _InstanceNorm(Activated, AnyInstanceNorm):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalize `input`, leaving out the positions where `mask` is false."""
+        if is_scripting():
+            assert mask is None, "a scripted norm takes no mask"
+            return self._scripted(input)
         if isinstance(input, Proxy):
             return self._record(input, mask)
         check_rank(self, input)
@@ -55,13 +64,13 @@ class _InstanceNorm(Activated, AnyInstanceNorm):
         mean, var = pair(self, "running_mean", "running_var")
         running = running_statistics(mean, var, self.momentum or 0.0)
         frozen = running is not None and self.track_running_stats and not self.training
-        kind = "batch" if frozen else "instance"
+        kind = "batch_norm" if frozen else "instance_norm"
         spec = Spec(kind, self.eps, self.activation, self.negative_slope, (), 0, frozen)
         y = normalize(spec, input, weight, bias, mask, running)
         return y.squeeze(0) if unbatched else y
 
     def _by_torch(self, input: Tensor) -> Tensor:
-        return _fx.with_running_statistics(self, input)
+        return fx.with_running_statistics(self, input)
 
 
 class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d, replaces=nn.InstanceNorm1d):
@@ -132,6 +141,8 @@ class GroupNorm(Activated, nn.GroupNorm, replaces=nn.GroupNorm):
     True
     """
 
+    _scripted = scripted(nn.GroupNorm.forward)
+
     def __init__(
         self,
         num_groups: int,
@@ -151,12 +162,13 @@ class GroupNorm(Activated, nn.GroupNorm, replaces=nn.GroupNorm):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalize `input`, leaving out the positions where `mask` is false."""
+        if is_scripting():
+            assert mask is None, "a scripted norm takes no mask"
+            return self._scripted(input)
         if isinstance(input, Proxy):
             return self._record(input, mask)
         weight, bias = pair(self, "weight", "bias")
-        if mask is None and self.activation is None:
-            y = infer("group_norm", input, weight, bias, self.eps, self.num_groups)
-            if y is not None:
-                return y
-        spec = Spec("group", self.eps, self.activation, self.negative_slope, (), self.num_groups)
+        spec = Spec(
+            "group_norm", self.eps, self.activation, self.negative_slope, (), self.num_groups
+        )
         return normalize(spec, autocast(input), weight, bias, mask)

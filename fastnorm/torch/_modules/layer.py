@@ -11,10 +11,9 @@ from torch.fx import Proxy
 
 from fastnorm.torch._arguments import autocast, autocast_rms, rms_eps, trailing_axes
 from fastnorm.torch._context import is_recorded
-from fastnorm.torch._internals import member, pair
-from fastnorm.torch._modules.base import Activated
+from fastnorm.torch._internals import is_scripting, member, pair
+from fastnorm.torch._modules.base import Activated, scripted
 from fastnorm.torch._routes import normalize
-from fastnorm.torch._shortcut import infer
 from fastnorm.torch._spec import Activation, Spec
 
 
@@ -55,19 +54,18 @@ class LayerNorm(_LayerNorm, replaces=nn.LayerNorm):
     [-1.0, 1.0]
     """
 
+    _scripted = scripted(nn.LayerNorm.forward)
+
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalize `input`, leaving out the positions where `mask` is false."""
-        weight, bias = pair(self, "weight", "bias")
-        # A weight has the front end check the input's last size.
-        is_plain = mask is None and self.activation is None and weight is not None
-        if is_plain and len(self.normalized_shape) == 1:
-            y = infer("layer_norm", input, weight, bias, self.eps)
-            if y is not None:
-                return y
+        if is_scripting():
+            assert mask is None, "a scripted norm takes no mask"
+            return self._scripted(input)
         if is_recorded(input) and (mask is None or isinstance(input, Proxy)):
             return self._record(input, mask)
+        weight, bias = pair(self, "weight", "bias")
         axes = trailing_axes(input, self.normalized_shape)
-        spec = Spec("layer", self.eps, self.activation, self.negative_slope, axes)
+        spec = Spec("layer_norm", self.eps, self.activation, self.negative_slope, axes)
         return normalize(spec, autocast(input), weight, bias, mask)
 
 
@@ -99,7 +97,7 @@ class LayerNorm2d(_LayerNorm):
                 f"with (C,) = {self.normalized_shape}"
             )
         weight, bias = pair(self, "weight", "bias")
-        spec = Spec("layer", self.eps, self.activation, self.negative_slope, (-3,))
+        spec = Spec("layer_norm", self.eps, self.activation, self.negative_slope, (-3,))
         return normalize(spec, autocast(input), weight, bias, mask)
 
     def _by_torch(self, input: Tensor) -> Tensor:
@@ -126,6 +124,8 @@ class RMSNorm(Activated, nn.RMSNorm, replaces=nn.RMSNorm):
     [-1.0, 1.0]
     """
 
+    _scripted = scripted(nn.RMSNorm.forward)
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -142,9 +142,12 @@ class RMSNorm(Activated, nn.RMSNorm, replaces=nn.RMSNorm):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalize `x`, leaving out the positions where `mask` is false."""
+        if is_scripting():
+            assert mask is None, "a scripted norm takes no mask"
+            return self._scripted(x)
         if is_recorded(x) and (mask is None or isinstance(x, Proxy)):
             return self._record(x, mask)
         eps = rms_eps(x.dtype) if self.eps is None else self.eps
         axes = trailing_axes(x, self.normalized_shape)
-        spec = Spec("rms", eps, self.activation, self.negative_slope, axes)
+        spec = Spec("rms_norm", eps, self.activation, self.negative_slope, axes)
         return normalize(spec, autocast_rms(x), member(self, "weight"), None, mask)

@@ -1,6 +1,6 @@
 """Every norm in torch's elementary operations, in float64 where the device has it.
 
-This is the slow route. It serves what a kernel cannot: higher derivatives, forward mode,
+This is the slow way. It serves what a kernel cannot: higher derivatives, forward mode,
 `torch.func`, and options that torch's own norms lack on devices that fastnorm has no kernels for.
 """
 
@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as nn_functional
 
+from fastnorm import Stats, _checks
 from fastnorm.torch._arguments import check_activation
-from fastnorm.torch._distributed import sum_over_ranks
-from fastnorm.torch._running import Running
+from fastnorm.torch._executors.distributed import sum_over_ranks
 from fastnorm.torch._spec import (
     Activation,
+    Found,
     Gradients,
     Needs,
+    Running,
     Spec,
     count_values,
     grouped,
@@ -61,17 +63,26 @@ def reciprocal_std(spec: Spec, var: Tensor) -> Tensor:
     return torch.where(spread == 0, 0, 1 / torch.where(spread == 0, 1, spread))
 
 
+def given(spec: Spec, mean: Tensor | None, var: Tensor | None) -> Stats | None:
+    """Frozen statistics, as `forward` takes them."""
+    if mean is None or var is None:
+        return None
+    return Stats(widened(mean), reciprocal_std(spec, widened(var)), True)
+
+
 def forward(
     spec: Spec,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     mask: Tensor | None,
-    given: tuple[Tensor, Tensor] | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return y, mean, rstd and count. `given` is a mean and rstd to use instead of x's own."""
+    stats: Stats | None,
+) -> tuple[Tensor, Found]:
+    """If the norm is frozen, `stats` are used instead of x's own."""
     dtype = result_type(x)
-    _check_mask(mask, x)
+    if mask is not None:
+        _checks.mask(mask.dtype, mask.shape, x.shape)
+        mask = mask.bool()
     shape, axes = grouped(spec, x)
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
     valid = None if mask is None else mask.expand(x.shape).reshape(shape)
@@ -82,13 +93,13 @@ def forward(
         return total / count.reshape(kept).clamp_min(1)
 
     values = _masked(valid, widened(x).reshape(shape))
-    if given is not None:
-        mean, rstd = given[0].reshape(kept), given[1].reshape(kept)
+    if stats is not None and spec.frozen:
+        mean, rstd = stats.mean.reshape(kept), stats.rstd.reshape(kept)
         values = _masked(valid, values - mean)
     else:
         mean = values.new_zeros(kept)
         # The second pass removes the first one's rounding, so that a constant leaves exactly 0.
-        for _ in range(0 if spec.kind == "rms" else 2):
+        for _ in range(0 if spec.kind == "rms_norm" else 2):
             shift = average(values)
             mean, values = mean + shift, _masked(valid, values - shift)
         rstd = reciprocal_std(spec, average(values.square()))
@@ -100,7 +111,7 @@ def forward(
         z = z + aligned("bias", bias, spec, x)
     y = _masked(mask, activate(_masked(mask, z), spec.activation, spec.negative_slope)).to(dtype)
     statistics = statistics_shape(spec, x)
-    return y, mean.reshape(statistics), rstd.reshape(statistics), count
+    return y, (mean.reshape(statistics), rstd.reshape(statistics), count)
 
 
 def scale_and_shift(
@@ -134,17 +145,20 @@ def scale_and_shift(
 def backward(
     spec: Spec,
     dy: Tensor,
-    x: Tensor,
+    x: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     mask: Tensor | None,
-    given: tuple[Tensor, Tensor] | None,
+    stats: Stats,
     needs: Needs,
 ) -> Gradients:
     """Gradients that can be differentiated in turn, if grad mode is on."""
+    if x is None:  # The norm is linear.
+        scale = stats.rstd if weight is None else stats.rstd * weight
+        return dy * aligned("weight", scale, spec, dy), None, None
     with torch.enable_grad():
         x, weight, bias = inputs = aliases(x, weight, bias)
-        y = forward(spec, x, weight, bias, mask, given)[0]
+        y = forward(spec, x, weight, bias, mask, stats)[0]
     dx, dweight, dbias = pull_back([y], inputs, [dy.to(y.dtype)], needs)
     return dx, dweight, dbias
 
@@ -181,24 +195,12 @@ def _masked(mask: Tensor | None, values: Tensor) -> Tensor:
     return values if mask is None else torch.where(mask, values, 0)
 
 
-def _check_mask(mask: Tensor | None, x: Tensor) -> None:
-    if mask is None:
-        return
-    if mask.dim() != x.dim() or any(
-        size != 1 and size != full for size, full in zip(mask.shape, x.shape, strict=True)
-    ):
-        raise ValueError(
-            f"mask has shape {list(mask.shape)}, but needs the rank of the input, "
-            f"{list(x.shape)}, with each size the input's or 1, as in mask[:, None, :]"
-        )
-
-
 def aligned(name: str, parameter: Tensor, spec: Spec, x: Tensor) -> Tensor:
     """A weight or bias, reshaped to broadcast against x."""
-    if spec.kind in ("layer", "rms"):
+    if spec.kind in ("layer_norm", "rms_norm"):
         axes = grouped(spec, x)[1]
     else:
-        axes = [0, 1] if parameter.dim() == 2 and spec.kind != "batch" else [1]
+        axes = [0, 1] if parameter.dim() == 2 and spec.kind != "batch_norm" else [1]
     needed = [x.shape[axis] for axis in axes]
     if list(parameter.shape) != needed:
         raise ValueError(f"{name} has shape {list(parameter.shape)}, but needs {needed}")

@@ -6,33 +6,31 @@ import re
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from fastnorm.torch import _classes, _internals, _probe
-from fastnorm.torch._classes import Layer, Model
-from fastnorm.torch._forms import Form
-from fastnorm.torch._probe import Unknown
-
-_new_combined = _classes.new_combined  # Stored pickles name it here.
+from fastnorm.torch import _internals
+from fastnorm.torch._convert import classes, conversion
+from fastnorm.torch._convert.classes import Layer
+from fastnorm.torch._convert.plans import Plan, Planner
+from fastnorm.torch._convert.reader import Unknown
+from fastnorm.torch._modules.base import Activated
+from fastnorm.torch._modules.batch import Model
 
 Skip = Layer | Iterable[Layer] | Callable[[str, nn.Module], bool]
-# What the probe has found for each fingerprint: a form, or why there is none.
-Findings = dict[tuple[Any, ...], Form | Unknown]
 
+_NEVER_IN_INFERENCE = "only in training: torch's fused inference never calls it"
 _NORM_NAME = re.compile(r"(?i:norm(?!al(?!iz)))|RMS|LN$|BN$")
 
 
 def convert(model: Model, *, skip: Skip | None = None) -> Model:
     """Make a model's norm layers run on fastnorm, in place.
 
-    Each layer stays the same object, with the same parameters, buffers and hooks. A class that is
-    not torch's is first run on small inputs, and converted only if its results and gradients are
-    those of a known norm.
+    Only their speed and rounding change. Each stays the same object, of the same class, with the
+    same parameters, buffers and hooks. A class that is not torch's is converted only if its code,
+    and its results and gradients on small inputs, show that it is a known norm.
 
     Parameters
     ----------
@@ -59,31 +57,32 @@ def convert(model: Model, *, skip: Skip | None = None) -> Model:
     --------
     >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.GroupNorm(2, 8))
     >>> model = fastnorm.torch.convert(model, skip=torch.nn.GroupNorm)
-    >>> [isinstance(model[0], fastnorm.torch.LayerNorm), type(model[1]) is torch.nn.GroupNorm]
-    [True, True]
+    >>> fastnorm.torch.report(model).converted, type(model[0]) is torch.nn.LayerNorm
+    (1, True)
     """
-    is_skipped, norms = _predicate(skip), _norms(model)
-    findings: Findings = {}
+    is_skipped, norms, planner = _predicate(skip), _norms(model), Planner()
     # Nothing changes until everything is decided, so a predicate that fails leaves no half measure.
     plans = [
-        _plan(layer, findings)
+        (layer, _plan(layer, planner))
         for name, layer in norms
-        if not (isinstance(layer, _classes.Converted) or is_skipped(name, layer))
+        if not (isinstance(layer, Activated) or is_skipped(name, layer))
     ]
-    for plan in plans:
-        if not isinstance(plan, Unknown):
-            plan()
-    if not any(isinstance(layer, _classes.Converted) for _, layer in norms):
+    for layer, plan in plans:
+        if (existing := conversion.conversion_of(layer)) is not None:
+            existing.follow(plan)
+        elif not isinstance(plan, Unknown):
+            conversion.adopt(layer).follow(plan)
+    if not any(isinstance(each, Activated) or conversion.conversion_of(each) for _, each in norms):
         found = f":\n{report(model)}" if norms else ": it has no norm layers"
         warnings.warn(f"nothing in the {type(model).__name__} was converted{found}", stacklevel=2)
     return model
 
 
 def revert(model: Model) -> Model:
-    """Give each converted layer its own class again, in place.
+    """Undo `convert`, in place.
 
-    fastnorm's layers become torch's. Those that torch has no match for stay: `LayerNorm2d`, and
-    any with an `activation`.
+    fastnorm's own layers become torch's too. Those that torch has no match for stay: `LayerNorm2d`,
+    and any with an `activation`.
 
     Parameters
     ----------
@@ -102,13 +101,16 @@ def revert(model: Model) -> Model:
     Examples
     --------
     >>> layer = fastnorm.torch.convert(torch.nn.LayerNorm(8))
-    >>> type(fastnorm.torch.revert(layer)) is torch.nn.LayerNorm
-    True
+    >>> fastnorm.torch.report(fastnorm.torch.revert(layer)).converted
+    0
     """
     apart = []
-    for name, layer in _classes.named_layers(model):
-        has_group = isinstance(layer, _internals.AnyBatchNorm) and "process_group" in vars(layer)
-        if _classes.restore(layer) and has_group and not isinstance(layer, nn.SyncBatchNorm):
+    for name, layer in classes.named_layers(model):
+        synchronized = getattr(conversion.conversion_of(layer), "synchronizes", False)
+        conversion.release(layer)
+        if not conversion.is_wrapped(layer) and classes.to_torchs(layer):
+            synchronized = "process_group" in vars(layer)
+        if synchronized and not isinstance(layer, nn.SyncBatchNorm):
             apart.append(f"{name or 'the model'} ({type(layer).__name__})")
     if apart:
         warnings.warn(f"these batch norms no longer synchronize: {', '.join(apart)}", stacklevel=2)
@@ -130,16 +132,17 @@ class Report:
     Attributes
     ----------
     rows : tuple of (kind, names, reason)
-        A class's name, the names of its layers, and why they are not converted (None if they are).
+        A class's name, the names of its layers, and why fastnorm does not run them, or does so only
+        in training (None if it always does).
     converted, total : int
-        How many layers run on fastnorm, and how many norm layers there are.
+        How many layers are converted, and how many norm layers there are.
     """
 
     rows: tuple[Row, ...]
 
     @property
     def converted(self) -> int:
-        return sum(len(row.names) for row in self.rows if row.reason is None)
+        return sum(len(row.names) for row in self.rows if row.reason in (None, _NEVER_IN_INFERENCE))
 
     @property
     def total(self) -> int:
@@ -148,7 +151,10 @@ class Report:
     def __repr__(self) -> str:
         lines = [("layer", "count", "converted")]
         for kind, names, reason in self.rows:
-            lines.append((kind, str(len(names)), f"no: {reason}" if reason else "yes"))
+            state = (
+                reason if reason == _NEVER_IN_INFERENCE else f"no: {reason}" if reason else "yes"
+            )
+            lines.append((kind, str(len(names)), str(state)))
         lines.append(("all", str(self.total), str(self.converted)))
         width = max(len(line[0]) for line in lines)
         return "\n".join(f"{kind:{width}}  {count:>5}  {state}" for kind, count, state in lines)
@@ -175,33 +181,61 @@ def report(model: nn.Module) -> Report:
     LazyBatchNorm1d      1  no: it is lazy; convert it after its first call
     all                  2  1
     """
-    findings: Findings = {}
     names: dict[tuple[str, str | None], list[str]] = {}
-    for name, layer in _norms(model):
-        reason = None
-        if not isinstance(layer, _classes.Converted):
-            plan = _plan(layer, findings)
-            reason = str(plan) if isinstance(plan, Unknown) else "skipped, or not yet converted"
-        names.setdefault((_classes.class_of(layer).__name__, reason), []).append(name)
+    norms, planner = _norms(model), Planner()
+    bypassed = {
+        id(norm)
+        for block in model.modules()
+        if _is_fused(block)
+        for norm in (block.norm1, block.norm2)
+    }
+    for name, layer in norms:
+        reason = _reason(layer, planner) or (_NEVER_IN_INFERENCE if id(layer) in bypassed else None)
+        names.setdefault((classes.class_of(layer).__name__, reason), []).append(name)
     return Report(tuple(Row(kind, tuple(found), why) for (kind, why), found in names.items()))
+
+
+def _reason(layer: nn.Module, planner: Planner) -> str | None:
+    """Why the layer does not run on fastnorm."""
+    if isinstance(layer, Activated):
+        return None
+    plan, existing = _plan(layer, planner), conversion.conversion_of(layer)
+    if isinstance(plan, Unknown):
+        return str(plan)
+    if existing is None:
+        return "skipped, or not yet converted"
+    if existing.goes_beneath or (existing.form is not None and existing.form.holds(layer)):
+        return None
+    return "its settings or code have changed; convert it again"
+
+
+def _is_fused(block: Any) -> bool:
+    """Whether, in inference, torch reads the block's weights and calls none of its layers."""
+    return (
+        type(block).forward is nn.TransformerEncoderLayer.forward
+        and bool(block.activation_relu_or_gelu)
+        and block.self_attn.batch_first
+        and block.self_attn.in_proj_bias is not None
+        and block.self_attn.num_heads % 2 == 0
+    )
 
 
 def _predicate(skip: Any) -> Callable[[str, nn.Module], bool]:
     if callable(skip) and not isinstance(skip, type):
         return skip  # type: ignore[no-any-return]
-    classes = () if skip is None else tuple(skip) if isinstance(skip, Iterable) else (skip,)
-    if not all(isinstance(cls, type) for cls in classes):
+    kinds = () if skip is None else tuple(skip) if isinstance(skip, Iterable) else (skip,)
+    if not all(isinstance(cls, type) for cls in kinds):
         raise TypeError(f"skip is {skip!r}, but must be classes, or a function of (name, layer)")
-    return lambda name, layer: isinstance(layer, classes)
+    return lambda name, layer: isinstance(layer, kinds)
 
 
 def _norms(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(name, layer) for name, layer in _classes.named_layers(model) if _is_norm(layer)]
+    return [(name, layer) for name, layer in classes.named_layers(model) if _is_norm(layer)]
 
 
 def _is_norm(layer: nn.Module) -> bool:
     """Whether a layer seems to be a norm itself, rather than a block that holds one."""
-    if isinstance(layer, (_classes.Converted, *_classes.FAST)):
+    if isinstance(layer, (Activated, *classes.KINDS)):
         return True
     if type(layer).__module__ == "torch.nn.utils.parametrizations":  # Those of weights.
         return False
@@ -217,25 +251,7 @@ def _is_norm(layer: nn.Module) -> bool:
     )
 
 
-def _plan(layer: nn.Module, findings: Findings) -> Callable[[], None] | Unknown:
-    """What would convert the layer, or why nothing can."""
-    if _classes.is_wrapped(layer):
+def _plan(layer: nn.Module, planner: Planner) -> Plan:
+    if conversion.is_wrapped(layer) and conversion.conversion_of(layer) is None:
         return Unknown("a wrapper has replaced its forward")
-    base = _classes.torch_base(layer)
-    if base is not None:
-        if _classes.has_option_names(layer):
-            return Unknown("it has an attribute named activation or negative_slope")
-        cls, fast = _classes.class_of(layer), _classes.FAST[base]
-        new = fast if cls is base else _classes.combined(fast, cls)
-        return partial(_classes.set_class, layer, new)
-
-    if isinstance(layer, LazyModuleMixin):
-        return Unknown("it is lazy; convert it after its first call")
-    key = _probe.fingerprint(layer)
-    if key not in findings:
-        try:
-            findings[key] = _probe.form_of(layer)
-        except Unknown as reason:
-            findings[key] = reason
-    found = findings[key]
-    return found if isinstance(found, Unknown) else partial(_probe.adopt, layer, found)
+    return planner.plan(layer)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastnorm import GradSums, Moments
+from fastnorm._results import merged
 from fastnorm.torch._internals import group_named
 
 
@@ -29,18 +30,7 @@ def merge(own: Moments, name: str) -> Moments:
     messages = message.new_zeros(group.size(), *message.shape)
     messages[group.rank()] = message
     dist.all_reduce(messages, group=group)
-    return merge_stacked(messages)
-
-
-def merge_stacked(messages: Tensor) -> Moments:
-    """`merge_moments`, in the same few launches for any number of ranks."""
-    counts, means, variances = messages.unbind(1)
-    count = counts.sum(0)
-    shares = counts / count.clamp(min=1)
-    rough = (shares * means).sum(0)
-    mean = rough + (shares * (means - rough)).sum(0)  # exact where the ranks agree
-    gaps = means - mean
-    return Moments(count.long(), mean, (shares * variances + shares * gaps * gaps).sum(0))
+    return merged([Moments(count.long(), mean, var) for count, mean, var in messages])
 
 
 def add_up(own: GradSums, name: str) -> GradSums:

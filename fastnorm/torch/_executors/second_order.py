@@ -13,7 +13,6 @@ Any other use of the gradients, and any higher derivative, goes through the form
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,14 +20,26 @@ from torch import Tensor
 from torch.autograd import Function
 
 from fastnorm import Stats
-from fastnorm.torch import _formula, _kernels
-from fastnorm.torch._context import is_plain_backward
-from fastnorm.torch._spec import Gradients, Needs, Spec, grouped, result_type, sum_over
+from fastnorm.torch._context import is_first_order
+from fastnorm.torch._executors import formula, kernels, operator
+from fastnorm.torch._spec import Gradients, Needs, Spec, as_tensors, grouped, result_type, sum_over
 
 
-def covers(spec: Spec, mask: Tensor | None) -> bool:
-    """True of every layer that `convert` makes, within one process."""
-    return spec.kind != "mvn" and mask is None and not (spec.activation or spec.process_group)
+def gradients(
+    spec: Spec,
+    dy: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    stats: Stats,
+    needs: Needs,
+) -> Gradients:
+    stats = as_tensors(stats, dy)
+    if x is None or mask is not None or spec.kind == "mvn" or spec.activation or spec.process_group:
+        return formula.backward(spec, dy, x, weight, bias, mask, stats, needs)
+    grads: Gradients = FastGradients.apply(dy, x, weight, bias, (spec, stats, needs))  # type: ignore[no-untyped-call]
+    return grads
 
 
 class FastGradients(Function):
@@ -44,7 +55,7 @@ class FastGradients(Function):
         spec, stats, needs = ctx.state = state
         ctx.save_for_backward(dy, x, weight, bias)
         ctx.set_materialize_grads(False)
-        return tuple(_kernels.backward(spec, dy, x, weight, bias, None, stats, needs))
+        return tuple(kernels.backward(spec, dy, x, weight, bias, None, stats, needs))
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -52,17 +63,13 @@ class FastGradients(Function):
         spec, stats, needs = ctx.state
         u, of_dweight, of_dbias = incoming
         only_dx = of_dweight is None and of_dbias is None
-        if u is not None and only_dx and is_plain_backward(u, x) and not torch.is_grad_enabled():
+        if u is not None and only_dx and is_first_order(u):
             return *_through_dx(spec, stats, u, dy, x, weight), None, None
 
         with torch.enable_grad():
-            dy, x, weight, bias = inputs = _formula.aliases(dy, x, weight, bias)
-            given = (stats.mean, stats.rstd) if spec.frozen else None
-            grads = _formula.backward(spec, dy, x, weight, bias, None, given, needs)
-        return *_formula.pull_back(grads, inputs, incoming, ctx.needs_input_grad[:4]), None
-
-
-gradients: Callable[..., Gradients] = FastGradients.apply
+            dy, x, weight, bias = inputs = formula.aliases(dy, x, weight, bias)
+            grads = formula.backward(spec, dy, x, weight, bias, None, stats, needs)
+        return *formula.pull_back(grads, inputs, incoming, ctx.needs_input_grad[:4]), None
 
 
 def _through_dx(
@@ -71,21 +78,20 @@ def _through_dx(
     """What reaches dy, x and the weight. Autograd rounds each to its own type."""
     dtype = torch.promote_types(result_type(x), torch.float32)
     u, dy, x = u.to(dtype), dy.to(dtype), x.to(dtype)
-    bare = Stats(stats.mean, stats.rstd, spec.frozen)
 
     def pass_back(values: Tensor) -> Any:
-        return _kernels.backward(spec, values, x, None, None, None, bare, (True, False, False))[0]
+        return operator.gradients(spec, values, x, None, None, None, stats, (True, False, False))[0]
 
     back = to_dy = pass_back(u)
     g, to_weight = dy, None
     if weight is not None:
-        scale = _formula.aligned("weight", weight.to(dtype), spec, x)
+        scale = formula.aligned("weight", weight.to(dtype), spec, x)
         g, to_dy = dy * scale, back * scale
         to_weight = (back * dy).sum_to_size(scale.shape).reshape(weight.shape)
     if spec.frozen:
         return to_dy, None, to_weight
 
-    h, dx = _kernels.forward(spec, x, None, None, None, None, False), pass_back(g)
+    h, dx = operator.execute(spec, x, None, None, None, None)[0], pass_back(g)
     shape, axes = grouped(spec, x)
     count = math.prod(shape[axis] for axis in axes)
     h, dx, g, u, back = (values.reshape(shape) for values in (h, dx, g, u, back))

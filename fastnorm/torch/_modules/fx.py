@@ -11,9 +11,9 @@ from torch.nn import functional as nn_functional
 from fastnorm.torch._internals import AnyInstanceNorm, require, unbatched_rank
 
 
-def call(layer: nn.Module, x: Any, mask: Any) -> Tensor:
+def call(layer: nn.Module, x: Any, *rest: Any) -> Tensor:
     """Record a call of the layer itself."""
-    y: Tensor = x.tracer.create_proxy("call_module", x.tracer.path_of_module(layer), (x, mask), {})
+    y: Tensor = x.tracer.create_proxy("call_module", x.tracer.path_of_module(layer), (x, *rest), {})
     return y
 
 
