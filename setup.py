@@ -47,6 +47,8 @@ KERNEL_FLAGS = [
     "-fno-trapping-math",
     "-fno-strict-aliasing",
     "-fno-wrapv",  # Python asks for the opposite, which hampers the analysis of loops.
+    "-Wno-psabi",  # Vectors wider than the baseline's pass only between inlined functions.
+    "-Wno-unused-but-set-variable",  # in the fused variants that leave a step out
     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
 ]
 DOUBLE = ["-DFASTNORM_DOUBLE"]

@@ -44,6 +44,7 @@ cdef struct Loops:
 # _codes.py repeats the values of these three.
 cdef enum DType:
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, UINT8, INT16, UINT16, INT64, BOOL
+    INT32, UINT32, UINT64
 
 
 cdef enum Activation:
@@ -73,14 +74,11 @@ cdef struct Buffer:
 # UNSCALED, and for OUTSIDE_SQRT 1 / (1 - eps * rstd) where that is positive, else 0. A term that
 # drops out is not computed, so a NaN in x does not reach dx through it.
 #
-# Requantize: y = clamp(round_half_even(q * weight + bias), -128, 127), and -128 for NaN. q is x if
-# that is INT8, and x >> 1 if UINT8. The product and the sum are each rounded to float32, as in
-# MXNet. The loops are batch norm's, y is INT8, and weight and bias are FLOAT32.
-#
 # A Buffer is of any float type, unless its note says otherwise.
 cdef struct Call:
     Loops loops
-    Buffer x  # in a forward call without a residual, also UINT8, INT16 or UINT16
+    # In a forward call without a residual, also UINT8, INT16, UINT16, or on the CPU any type.
+    Buffer x
     Buffer weight, bias
     const uint8_t* mask
     bint centred  # false for RMS norm: the mean is 0, and var is the mean square
@@ -119,8 +117,8 @@ cdef struct Call:
 
 
 cdef inline Py_ssize_t item_size(DType dtype) noexcept nogil:
-    if dtype == FLOAT32:
+    if dtype == FLOAT32 or dtype == INT32 or dtype == UINT32:
         return 4
-    if dtype == FLOAT64 or dtype == INT64:
+    if dtype == FLOAT64 or dtype == INT64 or dtype == UINT64:
         return 8
     return 1 if dtype == INT8 or dtype == UINT8 or dtype == BOOL else 2

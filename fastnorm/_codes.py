@@ -14,6 +14,9 @@ class DType(IntEnum):
     UINT16 = 7
     INT64 = 8
     BOOL = 9
+    INT32 = 10
+    UINT32 = 11
+    UINT64 = 12
 
 
 class Activation(IntEnum):

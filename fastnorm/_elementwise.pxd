@@ -1,18 +1,11 @@
 # What the front end hands to a back end for the two passes that measure nothing.
 
-from fastnorm._call cimport BOOL
-
 cdef enum:
     MOST_LOOPS = 64  # Each has two or more turns, so no memory holds an array with more.
 
 # The arrays of a StridedCall.
 cdef enum:
     X, Y, MEAN, SCALE, OPERANDS
-
-# The types that only a StridedCall on the CPU reads.
-cdef enum:
-    INT32 = BOOL + 1
-    UINT32, UINT64
 
 
 cdef struct Loop:

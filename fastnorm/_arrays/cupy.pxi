@@ -18,7 +18,7 @@ cdef int read_cupy_array(View array, str name) except -1:
             f"{name} is a byte-swapped CuPy array ({dtype.str}), which CuPy cannot compute with: "
             "convert it to native byte order on the host, before it goes to the GPU"
         )
-    array.pointer, array.device, array.native = memory.ptr, memory.device_id, array.element.readable
+    array.pointer, array.device, array.native = memory.ptr, memory.device_id, True
     for i in range(array.rank):
         array.sizes[i], array.steps[i] = shape[i], strides[i]
     find_extent(array)

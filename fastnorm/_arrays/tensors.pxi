@@ -109,7 +109,7 @@ cdef bint read_by_dlpack(View array, str name) except -1:
         spelling = str(tensor.dtype).removeprefix("torch.")
         element = torch_elements[key] = element_called(spelling, name)
     array.element, array.rank = <Element>element, found.ndim
-    array.pointer, array.native = <uintptr_t>found.data + found.byte_offset, array.element.readable
+    array.pointer, array.native = <uintptr_t>found.data + found.byte_offset, True
     array.device = HOST if found.device_type == DLPACK_CPU else found.device_id
     for i in range(found.ndim):
         array.sizes[i], array.steps[i] = found.shape[i], found.strides[i] * array.element.size

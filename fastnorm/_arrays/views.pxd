@@ -11,10 +11,9 @@ cdef enum:
 @cython.final
 cdef class Element:
     cdef str spelling
-    cdef DType dtype  # float_type, if no kernel reads this type
+    cdef DType dtype
     cdef DType float_type  # what it computes as
     cdef Py_ssize_t size
-    cdef bint readable
 
 
 @cython.final

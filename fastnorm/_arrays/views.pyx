@@ -28,10 +28,9 @@ cdef class Element:
     """A type of element that fastnorm accepts."""
 
     def __init__(self, spelling, bits):
-        own = getattr(_codes.DType, spelling.upper(), None)
-        computed = own if "float" in spelling else _codes.DType[f"FLOAT{32 if bits <= 16 else 64}"]
-        self.spelling, self.size, self.readable = spelling, bits // 8, own is not None
-        self.dtype, self.float_type = computed if own is None else own, computed
+        self.spelling, self.size, self.dtype = spelling, bits // 8, _codes.DType[spelling.upper()]
+        widened = _codes.DType[f"FLOAT{32 if bits <= 16 else 64}"]
+        self.float_type = self.dtype if "float" in spelling else widened
 
 
 cdef dict ELEMENTS = {
@@ -138,7 +137,7 @@ cdef int read_ndarray(View array, cnp.ndarray obj, str name) except -1:
     element = element_of(<cnp.dtype>cnp.PyArray_DESCR(obj), name)
     array.obj, array.library, array.element = obj, NUMPY, element
     array.pointer, array.device = <uintptr_t>cnp.PyArray_DATA(obj), HOST
-    array.native = array.element.readable and cnp.PyArray_ISNOTSWAPPED(obj)
+    array.native = cnp.PyArray_ISNOTSWAPPED(obj)
     array.writable = cnp.PyArray_ISWRITEABLE(obj)
     array.rank = cnp.PyArray_NDIM(obj)
     for i in range(array.rank):
@@ -154,7 +153,7 @@ cdef int read_description(View array, str name) except -1:
     if len(shape) > MAX_AXES:
         raise ValueError(f"{name} has {len(shape)} axes, but may have at most {<int>MAX_AXES}")
     array.element = element_called(spelling, name)
-    array.native, array.rank = plain and array.element.readable, len(shape)
+    array.native, array.rank = plain, len(shape)
     for i in range(array.rank):
         array.sizes[i], array.steps[i] = shape[i], strides[i]
     find_extent(array)
@@ -286,7 +285,7 @@ cdef class Operands:
             )
         cdef View array = self.take(obj, name, rank, shape)
         cdef int own = array.element.dtype
-        if not (array.element.readable and (own <= <int>FLOAT64 if dtype < 0 else own == dtype)):
+        if not (own <= <int>FLOAT64 if dtype < 0 else own == dtype):
             wanted = "a float type" if dtype < 0 else type_name(CODES[dtype])
             raise TypeError(f"{name} is {array.spelling}, but must be {wanted}")
         if not array.writable:

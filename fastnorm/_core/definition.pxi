@@ -104,9 +104,7 @@ cdef class Definition(Binding):
     cdef take_mask(self, obj):
         cdef View mask = self.take(obj, "mask", 0, NULL)
         cdef int axis
-        cdef bint fits = mask.rank == self.x.rank and not (
-            mask.element.readable and mask.element.dtype <= FLOAT64
-        )
+        cdef bint fits = mask.rank == self.x.rank and mask.element.dtype > FLOAT64
         if fits:
             steps.take_mask(&self.request, mask.sizes)
         if not fits or self.request.status != steps.SUCCESS:

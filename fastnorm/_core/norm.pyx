@@ -182,7 +182,8 @@ cdef class Norm(Definition):
         """Plan, and bind the arrays that define the norm."""
         cdef Call* call = &self.request.call
         cdef DType dtype = self.x.element.dtype
-        if not (reads_integers and (dtype == UINT8 or dtype == INT16 or dtype == UINT16)):
+        cdef bint is_read = self.x.device == HOST or dtype in (UINT8, INT16, UINT16)
+        if not (reads_integers and is_read):
             dtype = self.x.element.float_type
         self.plan()
         call.x = self.read(self.x, FULL, dtype)

@@ -5,10 +5,10 @@ from libc.float cimport DBL_MIN
 from libc.stdint cimport uintptr_t
 
 from fastnorm._arrays.views cimport HOST, MAX_AXES, Operands, View, as_tuple, view
-from fastnorm._call cimport INT64
+from fastnorm._call cimport FLOAT64
 from fastnorm._core.request cimport find_memory_order
 from fastnorm._cpu cimport driver
-from fastnorm._elementwise cimport INT32, UINT32, UINT64, Loop, StridedCall, add_loop, start_loops
+from fastnorm._elementwise cimport Loop, StridedCall, add_loop, start_loops
 from fastnorm._gpu cimport backend as gpu
 
 import numpy
@@ -18,7 +18,6 @@ from fastnorm._arrays import Arithmetic
 from fastnorm._arrays.libraries import NUMPY
 from fastnorm._arrays.views import share_elements
 
-cdef dict EXTRA_TYPES = {"int32": INT32, "uint32": UINT32, "uint64": UINT64}
 cdef object NUMPY_FLOAT64 = numpy.dtype(numpy.float64)
 
 
@@ -107,11 +106,8 @@ cdef bint is_aligned(View array) noexcept:
 
 
 cdef bint is_readable(View x) except -1:
-    if x.device != HOST:
-        return x.native and x.element.dtype != INT64 and is_aligned(x)
-    if not x.element.readable:
-        return x.obj.dtype.isnative if x.library is NUMPY else not x.obj.is_neg()
-    return x.native
+    cdef bint is_wide_integer = x.element.dtype > FLOAT64 and x.element.size > 2
+    return x.native and (x.device == HOST or (is_aligned(x) and not is_wide_integer))
 
 
 cdef bint clobbers(View y, View x) except -1:
@@ -144,7 +140,7 @@ cdef run_strided(View x, View y, View mean, View scale, bint inverse):
     cdef int axes[MAX_AXES]
     cdef int i, axis
     call.data = [<char*>x.pointer, <char*>y.pointer, <char*>mean.pointer, <char*>scale.pointer]
-    call.x_type = <int>x.element.dtype if x.element.readable else EXTRA_TYPES[x.element.spelling]
+    call.x_type = x.element.dtype
     call.x_item, call.y_item = x.element.size, y.element.size
     call.y_type, call.inverse = y.element.dtype, inverse
     start_loops(&call)

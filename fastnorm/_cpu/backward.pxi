@@ -5,22 +5,18 @@
 from libc.math cimport fabs
 from libc.string cimport memcpy, memset
 
-from fastnorm._call cimport CHANNEL, FLOAT32, GROUP, OUTSIDE_SQRT, ROW, RUN, SAMPLE, Call, Loops
+from fastnorm._call cimport CHANNEL, FLOAT32, GROUP, ROW, RUN, SAMPLE, Call, Loops
 from fastnorm._cpu.job cimport (
     GRADIENT, GRADIENT_SUMS, TILE_LIMIT, Pair, Piece, Sink, Tile, from_index, has_lane_weights,
-    pass_groups,
+    huge_sum, pass_groups, shares_lane_weights,
 )
 from fastnorm._cpu.threads cimport threads_for
-
-cdef enum:
-    MOST_TASKS = 256  # bounds the tables. On two threads, 8 to 4,096 are within 4% (Zen 5).
-    TASK_VALUES = 65536  # take about 40 us, which outweighs merging a table from another core
-    SHARING_ROWS = 16  # rows whose weights' sums move to float64 together; 4 cost 12% (Zen 5)
+from fastnorm._cpu.thresholds cimport MOST_TASKS, SHARING_ROWS, TASK_VALUES
 
 
 cdef inline bint is_huge(Pair sums) noexcept nogil:
     """Too near float32's limit to trust, or NaN."""
-    return not fabs(sums.first) + fabs(sums.second) < 2.0**80
+    return not fabs(sums.first) + fabs(sums.second) < huge_sum()
 
 
 cdef void sum_chunks(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
@@ -29,8 +25,8 @@ cdef void sum_chunks(void* context, Py_ssize_t start, Py_ssize_t stop, int threa
     cdef Worker* worker = progress.workers + thread
     cdef Tile* tile = &progress.workers.tile
     cdef Py_ssize_t chunk, i, groups = progress.whole.groups
-    cdef Sink sink = Sink(&tile.sums[0], &tile.count[0], NULL, &worker.scratch[0])
-    cdef Sink wide_sink = Sink(&worker.spare.sums[0], &worker.spare.count[0], NULL, sink.scratch)
+    cdef Sink sink = sink_of(worker, tile, NULL)
+    cdef Sink wide_sink = sink_of(worker, &worker.spare, NULL)
     cdef Piece piece
     cdef double* overflows = tile.overflows
     cdef double overflowed
@@ -117,30 +113,14 @@ cdef void mark_huge(Progress* progress) noexcept nogil:
                 tile.extreme[i] = progress.has_extremes = True
 
 
-cdef void turn_sums_into_means(const Call* call, Tile* tile, Py_ssize_t groups) noexcept nogil:
-    cdef Py_ssize_t i
-    cdef double share, spread
-    for i in range(groups):
-        share = 1 / max(tile.count[i], 1.0)
-        tile.sums[i] = Pair(tile.sums[i].first * share, tile.sums[i].second * share)
-    if call.frozen or not call.centred:
-        for i in range(groups):
-            tile.sums[i].first = 0
-    if call.scaling == OUTSIDE_SQRT:
-        for i in range(groups):
-            spread = 1 - call.eps * tile.rstd[i]  # std * rstd
-            tile.sums[i].second = tile.sums[i].second / spread if spread > 0 else 0
-
-
 cdef void gradient_chunks(
     void* context, Py_ssize_t start, Py_ssize_t stop, int thread
 ) noexcept nogil:
     write_chunks(GRADIENT, <const Progress*>context, start, stop, thread)
 
 
-cdef void backward_tile(Progress* progress) noexcept nogil:
-    cdef const Work* work = progress.work
-    cdef const Call* call = &work.job.call
+cdef void adopt_statistics(Progress* progress) noexcept nogil:
+    cdef const Call* call = &progress.work.job.call
     cdef const Piece* whole = &progress.whole
     cdef Tile* tile = &progress.workers.tile
     memcpy(tile.rstd, call.rstd + whole.first, whole.groups * sizeof(double))
@@ -150,6 +130,25 @@ cdef void backward_tile(Progress* progress) noexcept nogil:
         memset(tile.mean, 0, whole.groups * sizeof(double))
     mark_extremes(progress)
 
+
+cdef void backward_rows(Progress* progress) noexcept nogil:
+    """From the first block that float32 cannot do, the tile goes on a pass at a time."""
+    cdef const Work* work = progress.work
+    cdef Tile* tile = &progress.workers.tile
+    cdef Sink sink = sink_of(progress.workers, tile, progress.weight_sums)
+    adopt_statistics(progress)
+    if not progress.has_extremes:
+        leave_out(progress, work.kernels.run_rows(&work.job, &progress.whole, tile, &sink))
+    if progress.whole.groups:
+        backward_tile(progress)
+
+
+cdef void backward_tile(Progress* progress) noexcept nogil:
+    cdef const Work* work = progress.work
+    cdef const Call* call = &work.job.call
+    cdef const Piece* whole = &progress.whole
+    cdef Tile* tile = &progress.workers.tile
+    adopt_statistics(progress)
     sum_tile(progress)
     publish_counts(call, whole, tile)
     mark_huge(progress)
@@ -158,7 +157,6 @@ cdef void backward_tile(Progress* progress) noexcept nogil:
     if call.given_dy or work.job.unweighted_sums:
         weigh_sums(call, whole[0], tile.sums, NULL if call.given_dy else progress.weight_sums)
         mark_huge(progress)
-    turn_sums_into_means(call, tile, whole.groups)
     if call.dx.data or (progress.weight_sums and not work.job.unweighted_sums):
         for_chunks(gradient_chunks, progress)
 
@@ -217,7 +215,7 @@ cdef void run_backward(Work* work) noexcept nogil:
     cdef Py_ssize_t blocks = divide_up(work.job.call.loops.weight_size, TILE_LIMIT)
     if work.tables and not work.task_table_step:
         share(clear_tables, work, pairs, min(work.threads, threads_for(pairs, pairs)))
-    run_tiles(work, backward_tile)
+    run_tiles(work, backward_rows if work.job.fused else backward_tile)
     if work.tables:
         share(merge_tables, work, blocks, min(work.threads, threads_for(4 * pairs, blocks)))
 
@@ -234,7 +232,7 @@ cdef bint backward(const Call* call) noexcept nogil:
     cdef bint wants_sums = call.dweight.data != NULL or call.dbias.data != NULL
     cdef bint lane_weights = has_lane_weights(&call.loops)
     cdef Work work
-    plan_work(&work, call, call.dx, SHARING_ROWS if wants_sums and lane_weights else 1)
+    plan_work(&work, call, call.dx, SHARING_ROWS if wants_sums and lane_weights else 1, False)
     cdef const Py_ssize_t* stride = &call.loops.weight_stride[0]
     work.job.call.frozen = call.frozen and call.given_dy == NULL
     work.job.unweighted_sums = not (
@@ -250,6 +248,9 @@ cdef bint backward(const Call* call) noexcept nogil:
     work.two_passes = work.job.unweighted_sums or (
         (call.dx.data != NULL and not call.frozen and call.given_dy == NULL)
         or (call.count != NULL and call.mask != NULL) or (in_place and work.job.single)
+    )
+    work.job.fused &= not (call.frozen or call.given_dy or call.count) and (
+        shares_lane_weights(&work.job.call.loops) or not wants_sums
     )
     if wants_sums or not work.two_passes:
         plan_tables(&work)

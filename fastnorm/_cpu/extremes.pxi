@@ -2,10 +2,27 @@
 #
 # Needs tiling.pxi and work.pxi.
 
-from libc.math cimport fabsf
+from libc.math cimport INFINITY, fabsf, sqrt
 
-from fastnorm._call cimport CHANNEL, GROUP, ROW, SAMPLE, Call, Loops
-from fastnorm._cpu.job cimport Pass, Piece, Sink, Tile, has_lane_weights, pass_groups
+from fastnorm._call cimport CHANNEL, GROUP, ROW, SAMPLE, UNSCALED, Call, Loops
+from fastnorm._cpu.job cimport (
+    Job, Pass, Piece, Sink, Tile, has_lane_weights, pass_groups, run_length,
+)
+
+
+cdef void set_limits(Job* job) noexcept nogil:
+    """Within these x - head, and rstd times a tame weight, stay in float32's normal range.
+
+    Backward's rstd has a lower one, since it multiplies what g * weight has lost to underflow.
+    """
+    cdef const Call* call = &job.call
+    job.least_rstd, job.largest_mean = 2.0**-60, 2.0**100
+    job.largest_rstd = 2.0**20 if call.dy.data else 2.0**60
+    if call.weight.data or call.dy.data or call.given_var.data or call.scaling == UNSCALED:
+        return
+    # No value is more than sqrt(count) deviations from its own mean.
+    job.least_rstd = 2.0**-126 * sqrt(<double>call.loops.size[<int>ROW] * job.tiling.width)
+    job.largest_mean = INFINITY
 
 
 cdef inline bint any_is_wild(const float* weights, Py_ssize_t count) noexcept nogil:
@@ -66,15 +83,14 @@ cdef void run_by_precision(
         work.kernels.run(step, &work.job, piece, tile, sink)
         return
     cdef Piece part = piece[0]
-    cdef bint extreme
+    cdef Py_ssize_t in_sample = work.job.call.loops.size[<int>GROUP]
     while part.slot < piece.groups:
-        extreme = tile.extreme[part.slot]
-        part.groups = 1
-        while part.slot + part.groups < piece.groups and (
-            tile.extreme[part.slot + part.groups] == extreme
-        ):
-            part.groups += 1
-        (work.wide if extreme else work.kernels).run(step, &work.job, &part, tile, sink)
+        part.groups = run_length(tile.extreme, part.slot, piece.groups)
+        if work.job.tiling.columns:
+            part.groups = min(part.groups, in_sample - part.group)
+        (work.wide if tile.extreme[part.slot] else work.kernels).run(
+            step, &work.job, &part, tile, sink
+        )
         pass_groups(&part, &work.job.call.loops)
 
 
@@ -83,7 +99,7 @@ cdef void write_chunks(
 ) noexcept nogil:
     """The last pass. After a first, it starts on the chunks that are still in cache."""
     cdef const Work* work = progress.work
-    cdef Sink sink = Sink(NULL, NULL, NULL, &progress.workers[thread].scratch[0])
+    cdef Sink sink = sink_of(progress.workers + thread, &progress.workers.tile, NULL)
     cdef Py_ssize_t i, chunk
     cdef Piece piece
     for i in range(start, stop):

@@ -5,21 +5,40 @@
 from libc.string cimport memcpy, memset
 
 from fastnorm._call cimport Buffer, Call
-from fastnorm._cpu.job cimport ADD, APPLY, Piece, Sink, Tile, from_index
+from fastnorm._cpu.job cimport ADD, APPLY, Piece, Sink, Tile, from_index, pass_groups, run_length
 
 
-cdef void measure_chunk(const Work* work, const Piece* piece, Worker* worker) noexcept nogil:
+cdef void measure_chunk(
+    const Progress* progress, const Piece* piece, Worker* worker
+) noexcept nogil:
+    cdef const Work* work = progress.work
     cdef Tile* tile = &worker.tile
+    cdef Sink sink = sink_of(worker, tile, NULL)
+    cdef Piece part = piece[0]
+    if work.job.call.residual.data and progress.added < piece.groups:
+        part.groups = progress.added
+        pass_groups(&part, &work.job.call.loops)
+        part.groups = piece.groups - progress.added
+        work.kernels.run(ADD, &work.job, &part, tile, &sink)
+    if work.kernels.measure(&work.job, piece, tile, &sink):
+        measure_extremes(work, piece, worker)
+
+
+cdef void measure_extremes(const Work* work, const Piece* piece, Worker* worker) noexcept nogil:
+    """Again, in float64: each run of them in the rows family, and in the columns family all."""
+    cdef Tile* tile = &worker.tile
+    cdef Sink sink = sink_of(worker, &worker.spare, NULL)
+    cdef Piece part = piece[0]
+    cdef bint columns = work.job.tiling.columns
     cdef Py_ssize_t i
-    cdef Sink sink = Sink(NULL, NULL, NULL, &worker.scratch[0])
-    if work.job.call.residual.data:
-        work.kernels.run(ADD, &work.job, piece, tile, &sink)
-    if work.kernels.measure(&work.job, piece, tile, worker.scratch):
-        work.wide.measure(&work.job, piece, &worker.spare, worker.scratch)
-        for i in range(piece.groups):
-            if tile.extreme[i]:
-                tile.mean[i] = worker.spare.mean[i]
-                tile.var[i] = worker.spare.var[i]
+    while part.slot < piece.groups:
+        part.groups = piece.groups if columns else run_length(tile.extreme, part.slot, piece.groups)
+        if columns or tile.extreme[part.slot]:
+            work.wide.measure(&work.job, &part, &worker.spare, &sink)
+        pass_groups(&part, &work.job.call.loops)
+    for i in range(piece.groups):
+        if tile.extreme[i]:
+            tile.mean[i], tile.var[i] = worker.spare.mean[i], worker.spare.var[i]
 
 
 cdef void measure_chunks(
@@ -33,7 +52,7 @@ cdef void measure_chunks(
     for chunk in range(start, stop):
         piece = chunk_of(&work.job.tiling, &progress.whole, chunk)
         piece.ahead = work.summing_ahead
-        measure_chunk(work, &piece, worker)
+        measure_chunk(progress, &piece, worker)
         if work.job.tiling.chunks > 1:
             memcpy(partial_of(progress, chunk), worker.tile.count, groups * sizeof(double))
             memcpy(partial_of(progress, chunk) + groups, worker.tile.mean, groups * sizeof(double))
@@ -107,6 +126,19 @@ cdef void apply_chunks(void* context, Py_ssize_t start, Py_ssize_t stop, int thr
     write_chunks(APPLY, <const Progress*>context, start, stop, thread)
 
 
+cdef void forward_rows(Progress* progress) noexcept nogil:
+    """From the first block that float32 cannot do, the tile goes on a pass at a time."""
+    cdef const Work* work = progress.work
+    cdef Sink sink = sink_of(progress.workers, &progress.workers.tile, NULL)
+    cdef Piece done = progress.whole
+    done.groups = work.kernels.run_rows(&work.job, &done, &progress.workers.tile, &sink)
+    publish(work, &done, progress.workers)
+    if done.groups < progress.whole.groups:
+        leave_out(progress, done.groups)
+        progress.added = work.job.block_rows
+        forward_tile(progress)
+
+
 cdef void forward_tile(Progress* progress) noexcept nogil:
     cdef const Work* work = progress.work
     cdef Tile* tile = &progress.workers.tile
@@ -115,23 +147,23 @@ cdef void forward_tile(Progress* progress) noexcept nogil:
     else:
         adopt_given(work, &progress.whole, tile)
     work.kernels.invert(&work.job, tile, progress.whole.groups)
-    publish(work, &progress.whole, progress.workers)
+    if progress.whole.first_row == 0:
+        publish(work, &progress.whole, progress.workers)
     if work.job.output.data:
         mark_extremes(progress)
         for_chunks(apply_chunks, progress)
 
 
-cdef bint run_forward(Work* work, TileStep step) noexcept nogil:
-    if not equip(work):
-        return False
-    run_tiles(work, step)
-    give_back(work.memory, work.memory_size)
-    return True
-
-
 cdef bint forward(const Call* call) noexcept nogil:
     cdef Work work
-    plan_work(&work, call, call.y, 1)
+    plan_work(&work, call, call.y, 1, call.given_var.data and not call.running_var.data)
     work.two_passes = call.given_var.data == NULL
     work.job.tiny_var_matters = call.eps < 2.0**-36 or call.var or call.running_var.data
-    return run_forward(&work, forward_tile)
+    work.job.fused &= work.two_passes and call.eps < 2.0**100 and (
+        call.centred or not work.job.centred
+    )
+    if not equip(&work):
+        return False
+    run_tiles(&work, forward_rows if work.job.fused else forward_tile)
+    give_back(work.memory, work.memory_size)
+    return True

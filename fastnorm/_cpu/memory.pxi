@@ -3,13 +3,12 @@
 
 from libc.stdlib cimport free, malloc
 
+from fastnorm._cpu.thresholds cimport KEPT_BYTES
+
 
 cdef extern from * nogil:
     void* exchange "__atomic_exchange_n"(void** place, void* value, int order)
     enum: ACQUIRE_RELEASE "__ATOMIC_ACQ_REL"
-
-cdef enum:
-    KEPT_BYTES = 1 << 20  # enough for two threads. Only the pages that are touched cost anything.
 
 cdef void* kept = NULL
 

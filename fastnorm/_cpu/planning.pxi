@@ -5,20 +5,19 @@
 from libc.stdint cimport uintptr_t
 
 from fastnorm._call cimport (
-    FLOAT16, FLOAT32, FLOAT64, GROUP, IDENTITY, LEAKY_RELU, ROW, SAMPLE, UINT8, Buffer, Call, DType,
-    item_size,
+    FLOAT16, FLOAT32, FLOAT64, GROUP, IDENTITY, INT32, LEAKY_RELU, ROW, SAMPLE, UNSCALED, Buffer,
+    Call, DType, item_size,
 )
 from fastnorm._cpu.job cimport (
     ACTIVATED_BFLOAT16, ACTIVATED_FLOAT16, ACTIVATED_REAL, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL,
-    BYTES, GAPPED, LINE, MASKED, MIXED, SHORTS, STREAMED_BYTES, Format, Job, Kernels, Pair, Tiling,
-    shares_lane_weights,
+    BYTES, GAPPED, INTS, LINE, MASKED, MIXED, SHORTS, Format, Job, Kernels, Pair, Tiling,
+    LaneArrays, Staged, has_lane_weights, shares_lane_weights,
 )
 from fastnorm._cpu.threads cimport threads_for
-
-cdef enum:
-    CACHED_BYTES = 1 << 20      # of input. Prefetching what L2 holds costs up to 15%.
-    NEAR_BYTES = 4096           # how far a pass over new data prefetches; twice that gains nothing
-    OVERLAPPED_BYTES = 1 << 20  # a tile up to this is fetched during the one before: 10% (Zen 5)
+from fastnorm._cpu.thresholds cimport (
+    BLOCK_BYTES, BLOCK_FOURS, BLOCK_ROWS, CACHED_BYTES, CUT_BYTES, FAR_BLOCK_ROWS, NARROW_BYTES,
+    NEAR_BYTES, OVERLAPPED_BYTES, REUSING_ROWS, STREAMED_BYTES,
+)
 
 
 cdef Format format_for(const Job* job, DType dtype, bint activated) noexcept nogil:
@@ -26,10 +25,12 @@ cdef Format format_for(const Job* job, DType dtype, bint activated) noexcept nog
     cdef bint real = dtype == (FLOAT32 if job.single else FLOAT64)
     if job.call.mask:
         return MASKED if real and not activated else MIXED
-    if not (real or job.single) or (activated and dtype > FLOAT64):
+    if dtype == INT32:
+        return INTS
+    if not (real or job.single):
         return MIXED
     if dtype > FLOAT64:
-        return BYTES if dtype == UINT8 else SHORTS
+        return BYTES if item_size(dtype) == 1 else SHORTS
     if real:
         return ACTIVATED_REAL if activated else ALL_REAL
     if dtype == FLOAT16:
@@ -43,19 +44,36 @@ cdef void choose_format(Job* job) noexcept nogil:
     cdef DType dtype = call.x.dtype
     cdef bint alike = True
     cdef int i
-    job.single = True
+    job.single = dtype <= FLOAT64 or item_size(dtype) <= 2
     for i in range(6):
         if arrays[i].data:
             job.single &= arrays[i].dtype != FLOAT64
             alike &= arrays[i].dtype == dtype
     if dtype > FLOAT64:
-        alike = job.output.dtype == FLOAT32
-    job.format = format_for(job, dtype, call.activation != IDENTITY) if alike else MIXED
+        alike = job.output.dtype == (FLOAT32 if job.single else FLOAT64)
+    cdef bint activated = call.activation != IDENTITY and call.dy.data != NULL
+    job.format = format_for(job, dtype, activated) if alike else MIXED
     job.source_format = format_for(job, job.source.dtype, False)
     job.call.skips_nan = call.skips_nan and dtype <= FLOAT64
     job.counts = call.mask != NULL or call.skips_nan
     if call.skips_nan:
         job.source_format = GAPPED if job.source_format == ALL_REAL else MIXED
+
+
+cdef Py_ssize_t rows_in_block(const Job* job) noexcept nogil:
+    """The columns family's decide its bits, so only a sample's own shape may count."""
+    cdef const Py_ssize_t* size = &job.call.loops.size[0]
+    cdef Py_ssize_t item = item_size(job.call.x.dtype), width = max(job.tiling.width, 1)
+    cdef Py_ssize_t columns = size[<int>GROUP] * width
+    if job.tiling.joins_samples:
+        return size[<int>ROW] if size[<int>ROW] <= 3 * BLOCK_ROWS else 2 * BLOCK_ROWS
+    if job.tiling.columns:
+        if columns * item > NARROW_BYTES and size[<int>ROW] * columns * item > CACHED_BYTES:
+            return FAR_BLOCK_ROWS
+        return BLOCK_ROWS
+    if job.call.dy.data:
+        return max(BLOCK_BYTES // (2 * width * item) & -2, 2)
+    return 4 * min(max(BLOCK_BYTES // (4 * width * item), 1), BLOCK_FOURS)
 
 
 cdef void plan_prefetches(Work* work) noexcept nogil:
@@ -65,39 +83,59 @@ cdef void plan_prefetches(Work* work) noexcept nogil:
     cdef Py_ssize_t rows = size[<int>ROW], stride = size[<int>GROUP] * tiling.width
     cdef Py_ssize_t across = tiling.tile_groups * tiling.width
     cdef Py_ssize_t item = item_size(work.job.call.x.dtype)
-    work.summing_ahead = work.writing_ahead = 0
-    if work.values * item <= CACHED_BYTES:
+    work.summing_ahead = work.writing_ahead = work.job.block_ahead = 0
+    if work.values * item <= CACHED_BYTES or tiling.joins_samples:
         return
+    work.job.block_ahead = work.job.block_rows * tiling.width
     cdef Py_ssize_t near = NEAR_BYTES // item
     if rows > 1 and across < stride and across < 4 * near:
         near = stride
     work.summing_ahead = work.writing_ahead = near
-    if tiling.columns and rows > 8:  # The sums take eight rows at once, perhaps folded ones.
+    if tiling.columns and rows > 8:  # The sums take several rows at once, perhaps folded ones.
         work.summing_ahead = 512 // item if stride * item >= 4096 else 8 * max(stride, 512)
     if work.two_passes and rows * across * item <= OVERLAPPED_BYTES:
         work.writing_ahead = across if rows == 1 or across < stride else rows * stride
 
 
+cdef bint can_fuse(const Job* job) noexcept nogil:
+    """Whether it is a plain layer or RMS norm, or the like without weights, in a common type."""
+    cdef const Call* call = &job.call
+    if not job.tiling.whole_rows or job.format > ALL_REAL or job.counts or not job.output.data:
+        return False
+    return call.scaling != UNSCALED and (
+        shares_lane_weights(&call.loops) or not (call.weight.data or call.bias.data)
+    )
+
+
 cdef void plan_work(
-    Work* work, const Call* call, Buffer output, Py_ssize_t least_groups
+    Work* work, const Call* call, Buffer output, Py_ssize_t least_groups, bint one_pass
 ) noexcept nogil:
     cdef Job* job = &work.job
     job.call = call[0]
     job.source = call.total if call.residual.data else call.x
     job.output = output
     job.unweighted_sums = False
+    job.centred = call.centred or call.bias.data != NULL or call.dbias.data != NULL
     choose_format(job)
     prefer_groups(&job.call.loops)
-    cut(&job.tiling, &job.call.loops, least_groups)
+    cut(&job.tiling, &job.call.loops, least_groups, one_pass, call.mask != NULL)
+    set_limits(job)
     work.wide = double_kernels
     work.kernels = single_kernels if job.single else double_kernels
 
     cdef const Py_ssize_t* size = &job.call.loops.size[0]
     cdef Py_ssize_t rows = size[<int>ROW], stride = size[<int>GROUP] * job.tiling.width
     work.values = size[<int>SAMPLE] * rows * stride
-    job.stream = work.values * item_size(output.dtype) >= STREAMED_BYTES and (
-        output.data != call.x.data and output.data != call.dy.data
+    cdef int arrays = 2 + (call.dy.data != NULL) + 2 * (call.residual.data != NULL)
+    job.stream = arrays * work.values * item_size(output.dtype) >= STREAMED_BYTES and not (
+        output.data == call.x.data or output.data == call.dy.data or job.tiling.joins_samples
     )
+    job.fused = can_fuse(job)
+    cdef Py_ssize_t row_bytes = job.tiling.width * item_size(output.dtype)
+    if job.fused and job.stream and (<uintptr_t>output.data | row_bytes) % LINE:
+        # Only whole lines can be streamed, and only a pass at a time cuts rows where they begin.
+        job.stream = row_bytes >= CUT_BYTES
+        job.fused = not job.stream
     work.partials = 4 if call.dy.data else 3
     work.tasks = job.tiling.tiles
     work.tables = work.task_table_step = work.chunk_table_step = 0
@@ -114,6 +152,7 @@ cdef inline bint needs_converting(const Job* job, Buffer parameter) noexcept nog
 
 cdef bint equip(Work* work) noexcept nogil:
     """Choose the threads and make the call's one allocation. False if that failed."""
+    work.job.block_rows = rows_in_block(&work.job)
     plan_prefetches(work)
     cdef Call* call = &work.job.call
     cdef Py_ssize_t chunks = work.job.tiling.chunks
@@ -131,8 +170,9 @@ cdef bint equip(Work* work) noexcept nogil:
     cdef Py_ssize_t partials = work.partials * chunks * work.job.tiling.tile_groups
     cdef Py_ssize_t partials_size = round_up(partials * sizeof(double), LINE) if chunks > 1 else 0
     cdef Py_ssize_t owners = 1 if work.share_tiles else threads
+    cdef Py_ssize_t lane_size = lane_array_size(work)
     work.memory_size = (
-        LINE + threads * sizeof(Worker) + owners * partials_size
+        LINE + threads * (sizeof(Worker) + 4 * lane_size) + owners * partials_size
         + (convert_weight + convert_bias) * parameter_size
         + work.tables * table_size(work) * sizeof(Pair)
     )
@@ -144,6 +184,15 @@ cdef bint equip(Work* work) noexcept nogil:
     cdef int i
     work.workers = <Worker*>space
     space += threads * sizeof(Worker)
+    for i in range(threads):
+        work.workers[i].lane_arrays = LaneArrays(
+            Staged(space, NULL, 0, 0), Staged(space + lane_size, NULL, 0, 0),
+            space + 2 * lane_size, space + 3 * lane_size,
+        )
+        space += 4 * lane_size
+    work.job.reuses_weights = shares_lane_weights(&call.loops) and chunks == 1 and (
+        work.values >= REUSING_ROWS * threads * call.loops.weight_size
+    )
     for i in range(owners):
         work.workers[i].partials = <double*>space
         space += partials_size
@@ -156,6 +205,13 @@ cdef bint equip(Work* work) noexcept nogil:
     work.weight_sums = <Pair*>space if work.tables else NULL
     work.wild_weights = has_wild_weights(work)
     return True
+
+
+cdef inline Py_ssize_t lane_array_size(const Work* work) noexcept nogil:
+    """Whole pages, since a load stalls behind a store to a slightly later place in another."""
+    if work.job.tiling.columns or not (work.job.fused or has_lane_weights(&work.job.call.loops)):
+        return 0
+    return round_up(work.job.tiling.chunk_width * sizeof(double) + 2 * LINE, 4096)
 
 
 cdef void convert_parameter(const Work* work, Buffer* parameter, Buffer converted) noexcept nogil:

@@ -9,7 +9,7 @@ from fastnorm._cpu.threads cimport parallel_for, threads_for
 from fastnorm._elementwise cimport Calibration
 
 cdef enum:
-    FOLDED_ROWS = 16  # so many of any length are whole vectors
+    WHOLE_VECTORS = 16  # so many of any length are whole vectors
     FOLDED_BELOW = 64  # values in a row
 
 
@@ -18,9 +18,9 @@ cdef void fold_factors(Requantizing* r) noexcept nogil:
     cdef Py_ssize_t at, row = r.channels * r.run
     for at in reversed(range(row)):
         r.scale[at], r.shift[at] = r.scale[at // r.run], r.shift[at // r.run]
-    for at in range(row, row * FOLDED_ROWS):
+    for at in range(row, row * WHOLE_VECTORS):
         r.scale[at], r.shift[at] = r.scale[at - row], r.shift[at - row]
-    r.channels, r.run = row * FOLDED_ROWS, 1
+    r.channels, r.run = row * WHOLE_VECTORS, 1
 
 
 cdef void requantize_share(
@@ -37,7 +37,7 @@ cdef bint requantize(const Call* call, const Calibration* calibration) noexcept 
         return True
     if size[<int>GROUP] == 1:  # The channels are the samples, so each holds its rows.
         run = values // size[<int>SAMPLE]
-    cdef Py_ssize_t factors = max(channels, FOLDED_ROWS * FOLDED_BELOW)
+    cdef Py_ssize_t factors = max(channels, WHOLE_VECTORS * FOLDED_BELOW)
     cdef float* memory = <float*>borrow(2 * factors * sizeof(float))
     if memory == NULL:
         return False

@@ -3,16 +3,13 @@
 
 from libc.stdlib cimport labs
 
-from fastnorm._cpu.job cimport STREAMED_BYTES
 from fastnorm._cpu.patches cimport CACHE_LINE, PATCH_VALUES, Patches, is_dense
 from fastnorm._cpu.threads cimport parallel_for, threads_for
+from fastnorm._cpu.thresholds cimport SHORT_LOOP, STREAMED_BYTES, TRANSPOSED_STRETCH
 from fastnorm._elementwise cimport MEAN, OPERANDS, SCALE, Loop, StridedCall, X, Y
 
 cdef enum:
-    SHORT_LOOP = 32  # As the line, a loop of 12 takes twice as long, and one of 48 0.85 (Zen 5).
     WHOLE_LINES = 16  # a multiple of this many float32 values fills its cache lines
-    # Lines of x that must stay cached. At a stride of 4 KiB, 1,024 take 1.6 times as long (Zen 5).
-    TRANSPOSED_STRETCH = 64
 
 
 cdef bint is_narrow_table(const Patches* patches) noexcept nogil:
@@ -62,7 +59,7 @@ cdef void rescale(const StridedCall* call) noexcept nogil:
     patches.item = [call.x_item, call.y_item, sizeof(double), sizeof(double)]
     patches.x_type, patches.y_type, patches.inverse = call.x_type, call.y_type, call.inverse
     # A vector of a half type is a quarter of a cache line, and streaming those took 40% longer.
-    patches.streams = call.y_item > 2 and values * call.y_item >= STREAMED_BYTES
+    patches.streams = call.y_item > 2 and values * call.y_item >= STREAMED_BYTES // 2
     arrange_patches(&patches, call.loops, call.rank)
     for level in range(patches.rank):
         count *= patches.outer[level].size

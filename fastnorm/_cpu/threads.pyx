@@ -4,6 +4,11 @@ from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t, uint64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
+from fastnorm._cpu.thresholds cimport (
+    GAIN_DISCOUNT, LONGEST_REST, PATIENCE, REST_PER_WAIT, ROOM_TO_WAKE, VALUES_PER_IDLER,
+    VALUES_PER_THREAD,
+)
+
 import os
 
 from fastnorm._cpu import process
@@ -42,22 +47,6 @@ cdef extern from * nogil:
 cdef extern from "<pthread.h>":
     ctypedef void (*ForkHandler)() noexcept nogil
     int pthread_atfork(ForkHandler prepare, ForkHandler parent, ForkHandler child)
-
-cdef enum:
-    # A region costs 2 us. A layer norm of 24,000 values takes 7 to 8 us on one thread or on two.
-    VALUES_PER_THREAD = 12288
-    VALUES_PER_IDLER = 2048  # for each thread that wakes and has nothing to do
-
-    # A region ends when all its threads have run, and on busy cores one waits for a time slice of
-    # some milliseconds. An idle machine has such a wait now and then, so a few are forgiven. Beyond
-    # those, the threads rest until their waits are a small share of the time that has passed.
-    PATIENCE = 20_000_000
-    # A rest goes on until this much is free again, since its threads sleep and take 0.2 ms to wake
-    # (Skylake). With none, that wait alone would start the next rest.
-    ROOM_TO_WAKE = 2_000_000
-    REST_PER_WAIT = 64  # A process on each core then keeps about 0.9 of its serial rate.
-    LONGEST_REST = 500_000_000  # how late a process may notice that the cores are free
-    GAIN_DISCOUNT = 4  # on busy cores, what threads gain between waits is another program's loss
 
 openmp_version = OPENMP_VERSION
 

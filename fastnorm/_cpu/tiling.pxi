@@ -3,11 +3,9 @@
 
 from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Loops
 from fastnorm._cpu.job cimport TILE_LIMIT, Piece, Tiling, pass_groups
-
-# In values. The times in this folder are from an Ice Lake Xeon with AVX-512, unless marked.
-cdef enum:
-    SMALL_TILE = 16384  # a tile's own steps take 0.2 us, which is 8% of this one's time
-    CHUNK = 32768  # stays in L2. Four times this leaves a 2000x64 table one thread: 41 us for 25.
+from fastnorm._cpu.thresholds cimport (
+    CHUNK, FOLDED_ROWS, LAYERED_ROW, SMALL_SAMPLE, SMALL_TILE, WHOLE_ROW,
+)
 
 
 cdef inline Py_ssize_t divide_up(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
@@ -77,13 +75,26 @@ cdef bint suits_columns(const Loops* loops, Py_ssize_t width) noexcept nogil:
 
 
 cdef void share_span(Tiling* tiling, Py_ssize_t limit) noexcept nogil:
-    """Tiles that differ by one group at most."""
-    tiling.tiles_per_span = even_count(tiling.span, min(limit, TILE_LIMIT))
-    tiling.tile_groups = max(divide_up(tiling.span, tiling.tiles_per_span), 1)
-    tiling.full_tiles = tiling.span - tiling.tiles_per_span * (tiling.tile_groups - 1)
+    """Tiles that differ by one unit at most."""
+    cdef Py_ssize_t units = divide_up(tiling.span, tiling.unit)
+    tiling.tiles_per_span = even_count(units, divide_up(min(limit, TILE_LIMIT), tiling.unit))
+    cdef Py_ssize_t most = max(divide_up(units, tiling.tiles_per_span), 1)
+    tiling.tile_groups = most * tiling.unit
+    tiling.full_tiles = units - tiling.tiles_per_span * (most - 1)
 
 
-cdef void cut(Tiling* tiling, const Loops* loops, Py_ssize_t least_groups) noexcept nogil:
+cdef bint has_small_samples(const Loops* loops, Py_ssize_t width) noexcept nogil:
+    """Whether a tile of the columns family may hold several. Their number must not matter."""
+    cdef Py_ssize_t rows = loops.size[<int>ROW], columns = loops.size[<int>GROUP] * width
+    return (
+        1 < rows < 2 * FOLDED_ROWS and 0 < rows * columns <= SMALL_SAMPLE
+        and 2 * columns <= TILE_LIMIT and not loops.weight_stride[<int>SAMPLE]
+    )
+
+
+cdef void cut(
+    Tiling* tiling, const Loops* loops, Py_ssize_t least_groups, bint one_pass, bint masked
+) noexcept nogil:
     """least_groups may widen tiles of one row; that changes no group's own sums."""
     cdef Py_ssize_t rows = max(loops.size[<int>ROW], 1), groups = loops.size[<int>GROUP]
     tiling.width = loops.size[<int>CHANNEL] * loops.size[<int>RUN]
@@ -92,7 +103,17 @@ cdef void cut(Tiling* tiling, const Loops* loops, Py_ssize_t least_groups) noexc
     tiling.span = groups
     tiling.chunk_width = even_share(width, CHUNK, 256)
 
-    if tiling.columns:
+    tiling.joins_samples = tiling.columns and not masked and has_small_samples(loops, width)
+    tiling.layers = tiling.unit = 1
+
+    if tiling.joins_samples:
+        limit = 1  # samples: a power of two, as folded rows are
+        while 2 * limit * groups * width <= min(TILE_LIMIT, SMALL_TILE // rows):
+            limit *= 2
+        tiling.span, spans = spans * groups, 1
+        tiling.tile_groups, tiling.chunk_rows = limit * groups, rows
+        tiling.full_tiles = tiling.tiles_per_span = divide_up(tiling.span, tiling.tile_groups)
+    elif tiling.columns:
         tiling.tile_groups = even_share(groups, TILE_LIMIT // width, 32 if width % 32 else 1)
         tiling.full_tiles = tiling.tiles_per_span = divide_up(groups, tiling.tile_groups)
         # Tall chunks spread the cost of sampling, setting up and collecting each column: 784x256
@@ -100,19 +121,27 @@ cdef void cut(Tiling* tiling, const Loops* loops, Py_ssize_t least_groups) noexc
         limit = max(CHUNK // (tiling.tile_groups * width), min(max(rows // 4, 128), 512))
         limit = divide_up(rows, even_count(rows, limit))
         tiling.chunk_rows = round_up(limit, 32 if groups * width % 16 else 8)
+    elif rows > 1 and one_pass and width >= LAYERED_ROW:
+        share_span(tiling, max(CHUNK // width, 1))  # With nothing to sum, go in address order.
+        tiling.layers, tiling.chunk_rows, rows = rows, 1, 1
     elif rows > 1:
         share_span(tiling, max(CHUNK // (rows * width), divide_up(TILE_LIMIT, width)))
         tiling.chunk_rows = even_share(rows, max(CHUNK // (tiling.tile_groups * width), 1), 1)
     else:
         tiling.span = spans * groups
         spans = 1
+        if width <= WHOLE_ROW and tiling.span >= 16:
+            tiling.unit = 4  # as its loops take them
         limit = min(max(tiling.span * width // 4, SMALL_TILE), CHUNK)
         share_span(tiling, max(limit // width, least_groups) if tiling.span > 1 else 1)
         tiling.chunk_rows = 1
 
-    tiling.tiles = spans * tiling.tiles_per_span
+    tiling.tiles = spans * tiling.layers * tiling.tiles_per_span
     tiling.chunks_per_row = divide_up(width, tiling.chunk_width)
     tiling.chunks = tiling.chunks_per_row * divide_up(rows, tiling.chunk_rows)
+    tiling.whole_rows = not tiling.columns and loops.size[<int>ROW] == 1 and (
+        0 < tiling.width <= WHOLE_ROW
+    )
 
 
 cdef inline Piece whole_tile(
@@ -120,14 +149,19 @@ cdef inline Piece whole_tile(
 ) noexcept nogil:
     cdef Py_ssize_t span = tile // tiling.tiles_per_span if tile >= tiling.tiles_per_span else 0
     tile -= span * tiling.tiles_per_span
-    cdef Py_ssize_t first = tile * tiling.tile_groups - max(tile - tiling.full_tiles, 0)
+    cdef Py_ssize_t first = tile * tiling.tile_groups
+    first -= tiling.unit * max(tile - tiling.full_tiles, 0)
     cdef Piece piece = Piece(
         first=0, groups=span * tiling.span + first, sample=0, group=0, slot=0, first_row=0,
         rows=loops.size[<int>ROW], row_step=1, start=0, stop=tiling.width, ahead=0,
     )
+    if tiling.layers > 1:
+        piece.first_row, piece.rows = span % tiling.layers, 1
+        piece.groups = span // tiling.layers * tiling.span + first
     pass_groups(&piece, loops)
     piece.slot = 0
-    piece.groups = min(tiling.tile_groups - (tile >= tiling.full_tiles), tiling.span - first)
+    piece.groups = tiling.tile_groups - tiling.unit * (tile >= tiling.full_tiles)
+    piece.groups = min(piece.groups, tiling.span - first)
     return piece
 
 
@@ -135,9 +169,11 @@ cdef inline Piece chunk_of(
     const Tiling* tiling, const Piece* tile, Py_ssize_t chunk
 ) noexcept nogil:
     cdef Piece piece = tile[0]
+    cdef Py_ssize_t passed
     if tiling.chunks > 1:
-        piece.first_row = chunk // tiling.chunks_per_row * tiling.chunk_rows
-        piece.rows = min(tiling.chunk_rows, tile.rows - piece.first_row)
+        passed = chunk // tiling.chunks_per_row * tiling.chunk_rows
+        piece.first_row += passed
+        piece.rows = min(tiling.chunk_rows, tile.rows - passed)
         piece.start = chunk % tiling.chunks_per_row * tiling.chunk_width
         piece.stop = min(piece.start + tiling.chunk_width, tile.stop)
     return piece

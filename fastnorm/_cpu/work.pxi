@@ -5,7 +5,9 @@
 from libc.string cimport memset
 
 from fastnorm._call cimport FLOAT64, Buffer, Call
-from fastnorm._cpu.job cimport LINE, SCRATCH_BYTES, Job, Kernels, Merge, Pair, Piece, Tile
+from fastnorm._cpu.job cimport (
+    LINE, SCRATCH_BYTES, Job, Kernels, LaneArrays, Merge, Pair, Piece, Sink, Tile, pass_groups,
+)
 from fastnorm._cpu.threads cimport Body, parallel_for
 
 
@@ -13,7 +15,12 @@ cdef struct Worker:
     char scratch[SCRATCH_BYTES]
     Tile tile, spare
     double* partials  # for each chunk and group of its tile
-    char rest_of_line[LINE - 8]
+    LaneArrays lane_arrays
+    char rest_of_line[2 * LINE - 88]
+
+
+cdef inline Sink sink_of(Worker* worker, Tile* tile, Pair* weight_sums) noexcept nogil:
+    return Sink(&tile.sums[0], &tile.count[0], weight_sums, &worker.scratch[0], &worker.lane_arrays)
 
 
 cdef struct Work
@@ -27,6 +34,7 @@ cdef struct Progress:
     int threads
     Pair* weight_sums
     bint has_extremes
+    Py_ssize_t added  # groups whose totals are written already
 
 
 ctypedef void (*TileStep)(Progress* progress) noexcept nogil
@@ -70,7 +78,7 @@ cdef void run_tasks(void* context, Py_ssize_t start, Py_ssize_t stop, int thread
     progress.work = work
     progress.workers = work.workers + thread
     progress.threads = work.threads if work.share_tiles else 1
-    progress.weight_sums = NULL
+    progress.weight_sums, progress.added = NULL, 0
     for task in range(start, stop):
         if work.weight_sums:
             progress.weight_sums = work.weight_sums + task * work.task_table_step
@@ -98,6 +106,15 @@ cdef void run_tiles(Work* work, TileStep step) noexcept nogil:
 cdef inline void for_chunks(Body body, Progress* progress) noexcept nogil:
     if progress.work.values:
         share(body, progress, progress.work.job.tiling.chunks, progress.threads)
+
+
+cdef inline void leave_out(Progress* progress, Py_ssize_t groups) noexcept nogil:
+    """Make the tile start after its first groups."""
+    cdef Piece* whole = &progress.whole
+    cdef Py_ssize_t left = whole.groups - groups
+    whole.groups = groups
+    pass_groups(whole, &progress.work.job.call.loops)
+    whole.slot, whole.groups = 0, left
 
 
 cdef inline double* partial_of(const Progress* progress, Py_ssize_t chunk) noexcept nogil:

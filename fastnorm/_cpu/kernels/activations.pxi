@@ -79,12 +79,29 @@ cdef inline Gate smooth_gate(Activation kind, vec z) noexcept nogil:
     return logistic(u, z_du)
 
 
-cdef inline vec activate(Activation kind, vec negative_slope, vec z) noexcept nogil:
+cdef void apply_smooth_gates(Activation kind, vec* z, int count) noexcept nogil:
+    """Compiled once, and kept out of the loops, which then keep their registers."""
+    cdef int k
+    for k in range(count):
+        z[k] = z[k] * smooth_gate(kind, z[k]).value
+
+
+cdef inline void activate(Activation kind, vec negative_slope, vec* z, int count) noexcept nogil:
+    """Each leaves a masked 0 as it is."""
+    cdef vec[8] spilled
+    cdef int k
     if kind == RELU:
-        return at_least(z, splat(0))
-    if kind == LEAKY_RELU:
-        return choose(less(z, splat(0)), z * negative_slope, z)
-    return z * smooth_gate(kind, z).value
+        for k in range(count):
+            z[k] = at_least(z[k], splat(0))
+    elif kind == LEAKY_RELU:
+        for k in range(count):
+            z[k] = choose(less(z[k], splat(0)), z[k] * negative_slope, z[k])
+    else:
+        for k in range(count):
+            spilled[k] = z[k]
+        apply_smooth_gates(kind, spilled, count)
+        for k in range(count):
+            z[k] = spilled[k]
 
 
 cdef inline vec activation_slope(Activation kind, vec negative_slope, vec z) noexcept nogil:

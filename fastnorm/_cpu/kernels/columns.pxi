@@ -1,249 +1,214 @@
-# The columns family: a vector's lanes lie across groups, so each column gets coefficients and
-# sums of its own in the scratch.
+# The columns family: a vector's lanes lie across groups, so each column has coefficients and sums
+# of its own in the scratch.
 #
-# Needs tags.pxi, storage.pxi, scratch.pxi, walk.pxi, streaming.pxi, visit.pxi and blocks.pxi.
+# The summing passes go down a block of a few rows, with their sums in registers. The passes that
+# write go along the rows.
 
 from libc.stdint cimport uint8_t
-from libc.string cimport memset
 
-from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, Buffer, Loops
-from fastnorm._cpu.job cimport (
-    APPLY, CENTRED_SUMS, GRADIENT, TILE_LIMIT, Pair, Piece, Tile, from_index,
-)
-from fastnorm._cpu.kernels.simd cimport LANES, add_lane_sums, load, real, splat, store, vec
-
-cdef enum:
-    NARROW = 256  # columns. Folding saves 10% at 16, and costs 25% at 256 (Zen 5).
-    FOLDED_ROWS = 64  # repay a doubling's copies; 4 to 256 are within 5% (Zen 5)
-    GRADIENT_COLUMNS = 512  # whose eight arrays fit L1; 1,024 take up to 10% longer (Zen 5)
+from fastnorm._call cimport ROW
+from fastnorm._cpu.kernels.simd cimport LANES, load, rarely, real, store, vec
 
 
-# The piece as a matrix. A narrow one is folded: several rows side by side fill whole vectors.
-cdef struct Matrix:
-    Py_ssize_t columns, fold
-    Py_ssize_t weight_at
-    Py_ssize_t weight_repeat  # adjacent columns that share a weight
-
-
-cdef void repeat_for_folds(real* columns, const Matrix* matrix) noexcept nogil:
-    """May overrun by less than a vector."""
-    cdef Py_ssize_t i, done = matrix.columns
-    while done < matrix.columns * matrix.fold:
-        i = 0
-        while i < done:
-            store(columns + done + i, load(columns + i, LANES), LANES, False)
-            i += LANES
-        done *= 2
-
-
-cdef void unfold(real* sums, const Matrix* matrix) noexcept nogil:
-    """Add the copies of each column into the first, by halves."""
-    cdef Py_ssize_t i, half = matrix.columns * matrix.fold // 2
-    while half >= matrix.columns:
-        i = 0
-        while i < half:
-            add_into(sums + i, load(sums + half + i, min(half - i, LANES)))
-            i += LANES
-        half //= 2
-
-
-cdef void spread(
-    real* columns, Buffer values, Py_ssize_t repeat, const Matrix* matrix
+cdef inline void loop_columns(
+    format_t* form, pass_t* step, Lanes lanes, const Walk* walk, const Stretches* given
 ) noexcept nogil:
-    """Give each value to `repeat` adjacent columns."""
-    cdef Py_ssize_t i = 0, column = 0, count = matrix.columns
-    if repeat == 1:
-        convert(values, reals(columns), count)
-    while repeat > 1 and column < count:
-        fill(columns + column, splat_parameter(values, i), repeat)
-        i += 1
-        column += repeat
-    repeat_for_folds(columns, matrix)
+    cdef Stretches rows = given[0]
+    cdef Flow flow = start_flow(form, step, walk, rows.stream)
+    cdef Py_ssize_t _
+    for _ in range(walk.samples):
+        if pass_t is CentredSums or pass_t is GradientSums:
+            sum_columns(form, step, lanes, &flow, walk, &rows)
+        else:
+            write_columns(form, step, lanes, flow, walk, &rows)
+        rows.first.at += walk.job.call.loops.size[<int>ROW] * rows.length
+        rows.column += rows.length
 
 
-cdef void spread_mask(
-    Scratch* scratch, const uint8_t* mask, Py_ssize_t stride, Py_ssize_t rows, Py_ssize_t columns
+cdef inline Coefficients column_coefficients(
+    const Scratch* scratch, Py_ssize_t i, int n
 ) noexcept nogil:
-    """Repeat each row's one value for all its columns. Each overrun is overwritten in turn."""
-    cdef Py_ssize_t row, i
-    for row in range(rows):
-        i = 0
-        while i < columns:
-            memset(&scratch.mask[row * columns + i], mask[row * stride], 16)
-            i += 16
+    """Those that a pass does not use are never loaded."""
+    cdef const Statistics* columns = &scratch.columns
+    return Coefficients(
+        load(columns.head + i, n), load(columns.rstd + i, n), load(columns.shift + i, n),
+        load(scratch.weight + i, n), load(scratch.bias + i, n),
+        load(columns.gradient_mean + i, n), load(columns.gradient_slope + i, n),
+    )
 
 
-cdef void spread_coefficients(const Walk* walk, const Matrix* matrix) noexcept nogil:
+cdef inline void sum_block(
+    format_t* form, pass_t* step, Lanes lanes, const Flow* flow, const Walk* walk,
+    const Stretches* block, bint fresh, Py_ssize_t i, int vectors, int n,
+) noexcept nogil:
     cdef Scratch* scratch = walk.scratch
-    cdef Statistics* groups = &scratch.groups
-    cdef Statistics* columns = &scratch.columns
-    cdef Py_ssize_t width = walk.job.tiling.width
-    spread(columns.head, reals(groups.head), width, matrix)
-    if walk.step == CENTRED_SUMS:
-        return
-    spread(columns.rstd, reals(groups.rstd), width, matrix)
-    spread(columns.shift, reals(groups.shift), width, matrix)
-    if walk.step == GRADIENT:
-        spread(columns.gradient_mean, reals(groups.gradient_mean), width, matrix)
-        spread(columns.gradient_slope, reals(groups.gradient_slope), width, matrix)
-    if walk.lanes == OWN_BOTH:
-        spread_parameter(scratch.weight, &walk.weight, matrix)
-        spread_parameter(scratch.bias, &walk.bias, matrix)
-        if walk.step == APPLY:
-            fold_weights(scratch, matrix.columns * matrix.fold)
+    cdef Coefficients[4] c
+    cdef Sums[4] sums
+    cdef vec[4] x, dy
+    cdef Place row = block.first
+    cdef const uint8_t* mask = ANY_MASK
+    cdef Py_ssize_t column = block.column + i, _
+    cdef int k
+    for k in range(vectors):
+        c[k] = column_coefficients(scratch, column + k * LANES, n)
+        clear(&sums[k])
+    for _ in range(block.count):
+        fetch_inputs(form, flow, row.at + i, vectors)
+        read_vectors(form, flow.x, row.at + i, x, vectors, n)
+        if pass_t is GradientSums:
+            read_vectors(form, flow.dy, row.at + i, dy, vectors, n)
+        for k in range(vectors):
+            if flow.terms.masked:
+                mask = walk.mask + row.mask_at + i + k * LANES
+            if lanes == OWN_STATISTICS:
+                c[k].weight, c[k].bias = splat_at(&walk.weight, &row), splat_at(&walk.bias, &row)
+            if pass_t is CentredSums:
+                add_deviations(&flow.terms, &sums[k], x[k], c[k].head, mask, n)
+            else:
+                gradient_of(step, &flow.terms, &c[k], &sums[k], x[k], dy[k], mask, n)
+        advance(&row, &block.step, 1)
+    for k in range(vectors):
+        sound_alarm(step, &sums[k])
+        deposit(scratch.first + column + k * LANES, sums[k].first, fresh)
+        deposit(scratch.second + column + k * LANES, sums[k].second, fresh)
+        if counts(step, &flow.terms):
+            deposit(scratch.count + column + k * LANES, sums[k].count, fresh)
 
 
-cdef inline void spread_parameter(
-    real* columns, const Parameter* parameter, const Matrix* matrix
+cdef inline void deposit(real* sums, vec v, bint fresh) noexcept nogil:
+    """A load would wait for the store of the sample before, which it overlaps."""
+    store(sums, v if rarely(fresh) else load(sums, LANES) + v, LANES, False)
+
+
+cdef inline void sum_columns(
+    format_t* form, pass_t* step, Lanes lanes, const Flow* flow, const Walk* walk,
+    const Stretches* rows,
 ) noexcept nogil:
-    cdef Buffer values = from_index(parameter.array, matrix.weight_at & parameter.moves)
-    spread(columns, values, matrix.weight_repeat, matrix)
-
-
-cdef void fold_weights(Scratch* scratch, Py_ssize_t columns) noexcept nogil:
-    cdef Coefficients c
-    cdef Py_ssize_t i = 0
-    cdef int n
-    while i < columns:
-        n = min(columns - i, LANES)
-        load_statistics(<Apply*>NULL, &c, &scratch.columns, i, n)
-        c.weight, c.bias = load(scratch.weight + i, n), load(scratch.bias + i, n)
-        fold_weight(&c)
-        store(scratch.columns.rstd + i, c.rstd, LANES, False)
-        store(scratch.columns.shift + i, c.shift, LANES, False)
-        i += LANES
-
-
-cdef void collect(
-    Pair* totals, Scratch* scratch, Py_ssize_t repeat, const Matrix* matrix
-) noexcept nogil:
-    """Move the column sums into float64 totals, `repeat` adjacent columns to each."""
-    cdef Py_ssize_t at = 0, end = 0, stop
-    cdef vec first, second
-    cdef int n
-    unfold(scratch.first, matrix)
-    unfold(scratch.second, matrix)
-    if repeat == 1:
-        add_columns(totals, scratch, matrix.columns)
-    while repeat > 1 and at < matrix.columns:
-        end += repeat
-        while at < end:
-            stop = min(at + BLOCK_ROWS * LANES, end)
-            first = second = splat(0)
-            while at < stop:
-                n = min(stop - at, LANES)
-                first = first + load(scratch.first + at, n)
-                second = second + load(scratch.second + at, n)
-                at += n
-            add_lane_sums(&totals.first, first, second)
-        totals += 1
-
-
-cdef void collect_counts(
-    double* counts, Scratch* scratch, Py_ssize_t width, const Matrix* matrix
-) noexcept nogil:
-    cdef Py_ssize_t i, j
-    unfold(scratch.count, matrix)
-    for j in range(width):
-        for i in range(matrix.columns // width):
-            counts[i] += scratch.count[i * width + j]
-
-
-cdef Py_ssize_t fold_for(Py_ssize_t columns, Py_ssize_t rows) noexcept nogil:
-    """A narrow matrix gains long rows of whole vectors; a wider one only loses its ragged end."""
-    cdef Py_ssize_t fold = 1
-    cdef bint narrow
-    while 2 * fold * columns <= TILE_LIMIT:
-        narrow = fold * columns < NARROW
-        if rows < fold * FOLDED_ROWS * (1 if narrow else 2) or not (narrow or fold * columns % 32):
-            break
-        fold *= 2
-    return fold
-
-
-cdef void hand_over_rows(const Walk* walk, const Stretches* rows) noexcept nogil:
-    cdef Py_ssize_t start = 0, most = GRADIENT_COLUMNS if walk.step == GRADIENT else TILE_LIMIT
-    cdef Stretches part
-    while start < rows.length:
-        part = rows[0]
-        trim(walk, &part, start, min(most, rows.length - start))
-        hand_over(walk, &part)
-        start += most
-
-
-cdef void walk_chain(
-    Walk* walk, const Matrix* matrix, Place place, const Place* row_step, Py_ssize_t rows
-) noexcept nogil:
-    """Rows whose sums stay in the scratch. The last few may not fill a folded row."""
-    cdef const uint8_t* mask = walk.job.call.mask
-    cdef bint spreads_mask = walk.mask != mask
-    cdef Py_ssize_t side_by_side
-    cdef Stretches folded
-    folded.column = 0
-    folded.step = Place(0, 0, 0, 0)
-    advance(&folded.step, row_step, matrix.fold)
-    while rows:
-        side_by_side = min(rows, matrix.fold)
-        folded.first = place
-        folded.count = rows // side_by_side
-        folded.length = matrix.columns * side_by_side
-        if spreads_mask:
-            folded.count = min(folded.count, BLOCK_ROWS)
-            folded.first.mask_at, folded.step.mask_at = 0, folded.length
-            spread_mask(
-                walk.scratch, mask + place.mask_at, row_step.mask_at, folded.count * side_by_side,
-                matrix.columns,
-            )
-        hand_over_rows(walk, &folded)
-        advance(&place, row_step, folded.count * side_by_side)
-        rows -= folded.count * side_by_side
-
-
-cdef void walk_columns(Walk* walk, const Piece* piece, const Tile* tile) noexcept nogil:
-    cdef const Loops* loops = &walk.job.call.loops
-    cdef Scratch* scratch = walk.scratch
-    cdef Py_ssize_t width = walk.job.tiling.width
-    cdef Place place = place_of(walk.job, piece, piece.first_row)
-    cdef Place row_step = Place(0, 0, 0, 0), next_row = step_along(walk.job, ROW)
-    advance(&row_step, &next_row, piece.row_step)
-    cdef bint row_weights = walk.step != CENTRED_SUMS and row_step.weight_at != 0
-    cdef bint column_masks = (
-        loops.mask_stride[<int>GROUP] + loops.mask_stride[<int>CHANNEL]
-        + loops.mask_stride[<int>RUN]
-    ) != 0
-    walk.lanes = OWN_STATISTICS if row_weights else OWN_BOTH
-    walk.mask_per_lane = True
-    if walk.mask and not column_masks:
-        walk.mask = &scratch.mask[0]
-
-    cdef Matrix matrix = Matrix(piece.groups * width, 1, place.weight_at, loops.size[<int>RUN])
-    if matrix.columns == row_step.at and not row_weights:
-        if not column_masks or row_step.mask_at == row_step.at:
-            matrix.fold = fold_for(matrix.columns, piece.rows)
-    if not loops.weight_stride[<int>CHANNEL]:
-        matrix.weight_repeat = width if loops.weight_stride[<int>GROUP] else matrix.columns
-    round_statistics(walk.step, piece, tile, &scratch.groups, 0)
-    spread_coefficients(walk, &matrix)
-    if walk.step == APPLY:
-        walk_chain(walk, &matrix, place, &row_step, piece.rows)
-        return
-
-    cdef bint counting = walk.job.counts and walk.step != GRADIENT
-    cdef Py_ssize_t longest = CHAIN * matrix.fold * (1 if walk.step == GRADIENT else BLOCK_ROWS)
-    cdef Py_ssize_t rows, left = piece.rows
-    if walk.step == GRADIENT and not walk.weight_sums:
-        longest = left
+    cdef bint plain = pass_t is CentredSums and not (format_t is Masked or format_t is Gapped)
+    cdef int vectors = (4 if plain else 2) if is_light(form) else 1
+    cdef Stretches block = rows[0]
+    cdef Py_ssize_t i, left = rows.count
+    cdef bint fresh = walk.samples > 1
     while left:
-        rows = min(left, longest)
-        clear_columns(scratch, matrix.columns * matrix.fold)
-        if counting:
-            memset(scratch.count, 0, matrix.columns * matrix.fold * sizeof(real))
-        walk_chain(walk, &matrix, place, &row_step, rows)
-        if walk.step != GRADIENT:
-            collect(walk.group_sums + piece.slot, scratch, width, &matrix)
-        elif walk.weight_sums and not row_weights:
-            collect(walk.weight_sums + matrix.weight_at, scratch, matrix.weight_repeat, &matrix)
-        if counting:
-            collect_counts(walk.counts + piece.slot, scratch, width, &matrix)
-        advance(&place, &row_step, rows)
-        left -= rows
+        block.count = min(left, walk.job.block_rows)
+        i = 0
+        while vectors > 1 and i + vectors * LANES <= block.length:
+            sum_block(form, step, lanes, flow, walk, &block, fresh, i, vectors, LANES)
+            i += vectors * LANES
+        while i + LANES <= block.length:
+            sum_block(form, step, lanes, flow, walk, &block, fresh, i, 1, LANES)
+            i += LANES
+        if i < block.length:
+            sum_block(form, step, lanes, flow, walk, &block, fresh, i, 1, block.length - i)
+        advance(&block.first, &block.step, block.count)
+        left, fresh = left - block.count, False
+
+
+cdef inline void write_cells(
+    format_t* form, pass_t* step, Lanes lanes, const Flow* flow, const Hand* hand,
+    Scratch* scratch, Py_ssize_t column, Sums* row_sums, bint sums_columns, int rows, int vectors,
+    Py_ssize_t i, int n,
+) noexcept nogil:
+    """Gradient sums for each column's weight in the scratch, or for each row's in `row_sums`."""
+    cdef Coefficients c
+    cdef Sums[2] sums
+    cdef vec[4] values, dy
+    cdef const uint8_t* mask
+    cdef int row, k, cell
+    column += i
+    if n == LANES:
+        fetch_inputs(form, flow, rows * i, rows * vectors)
+    for row in range(rows):
+        cell = row * vectors
+        read_vectors(form, flow.x, row * hand.stride + i, values + cell, vectors, n)
+        if pass_t is Gradient:
+            read_vectors(form, flow.dy, row * hand.stride + i, dy + cell, vectors, n)
+    for k in range(vectors):
+        c = column_coefficients(scratch, column + k * LANES, n)
+        mask = lanes_of(hand.mask, i) + k * LANES
+        if pass_t is Gradient:
+            clear(&sums[k])
+        for row in range(rows):
+            cell = row * vectors + k
+            if lanes == OWN_STATISTICS:
+                c.weight, c.bias = hand.c[row].weight, hand.c[row].bias
+            if pass_t is Apply:
+                values[cell] = output_of(&flow.terms, &c, lanes == OWN_BOTH, values[cell], mask, n)
+            else:
+                if sums_columns and row == 0:
+                    sums[k].first = load(scratch.first + column + k * LANES, LANES)
+                    sums[k].second = load(scratch.second + column + k * LANES, LANES)
+                values[cell] = gradient_of(
+                    step, &flow.terms, &c, &sums[k] if lanes == OWN_BOTH else row_sums,
+                    values[cell], dy[cell], mask, n,
+                )
+    write_round(form, flow, values, rows, vectors, hand.stride, i, n)
+    for k in range(vectors if sums_columns else 0):  # The lanes beyond n have gained 0.
+        store(scratch.first + column + k * LANES, sums[k].first, LANES, False)
+        store(scratch.second + column + k * LANES, sums[k].second, LANES, False)
+
+
+cdef inline void write_some(
+    format_t* form, pass_t* step, Lanes lanes, Flow* flow, const Walk* walk, const Stretches* rows,
+    Place* place, Hand* hand, bint sums_columns, int count, int vectors,
+) noexcept nogil:
+    cdef Scratch* scratch = walk.scratch
+    cdef int n = rows.length & (LANES - 1), k
+    cdef Py_ssize_t whole = rows.length - n, column = rows.column, i = 0, stop
+    cdef bint sums_rows = pass_t is Gradient and lanes == OWN_STATISTICS and walk.weight_sums
+    cdef Py_ssize_t weight_at = place.weight_at
+    cdef Sums sums
+    hand.mask = mask_at(&flow.terms, walk, place)
+    for k in range(count):
+        if lanes == OWN_STATISTICS:
+            hand.c[k].weight = splat_at(&walk.weight, place)
+            hand.c[k].bias = splat_at(&walk.bias, place)
+        advance(place, &rows.step, 1)
+    while i < rows.length:
+        clear(&sums)
+        stop = min(i + CHAIN * LANES, whole) if sums_rows else whole
+        while vectors > 1 and i + vectors * LANES <= stop:
+            write_cells(
+                form, step, lanes, flow, hand, scratch, column, &sums, sums_columns, count,
+                vectors, i, LANES,
+            )
+            i += vectors * LANES
+        while i < stop:
+            write_cells(
+                form, step, lanes, flow, hand, scratch, column, &sums, sums_columns, count, 1, i,
+                LANES,
+            )
+            i += LANES
+        if i == whole and n:
+            write_cells(
+                form, step, lanes, flow, hand, scratch, column, &sums, sums_columns, count, 1, i, n
+            )
+            i += n
+        if sums_rows:
+            add_totals(step, flow, walk.weight_sums + weight_at, NULL, 0, &sums, 1)
+    move_flow(form, flow, count * hand.stride)
+
+
+cdef inline void write_columns(
+    format_t* form, pass_t* step, Lanes lanes, Flow flow, const Walk* walk, const Stretches* rows
+) noexcept nogil:
+    """Rows in cache share their coefficients' loads. Others go one by one, in address order."""
+    cdef Hand hand = hand_for(rows, False)
+    cdef Place place = rows.first
+    cdef Py_ssize_t left = rows.count
+    cdef int together = rows_together() if pass_t is Apply else 2
+    cdef int vectors = (4 if pass_t is Apply else 2) if is_light(form) else 1
+    cdef bint sums_columns = pass_t is Gradient and lanes == OWN_BOTH and walk.weight_sums
+    cdef bint shares = not crowds_a_set(form, &flow, hand.stride) if pass_t is Apply else (
+        lanes == OWN_BOTH
+    )
+    move_flow(form, &flow, place.at)
+    if shares and not flow.stream and may_share_rounds(form, &flow, walk, rows, &hand, 1):
+        while left >= together:
+            write_some(
+                form, step, lanes, &flow, walk, rows, &place, &hand, sums_columns, together, 1
+            )
+            left -= together
+    while left:
+        write_some(form, step, lanes, &flow, walk, rows, &place, &hand, sums_columns, 1, vectors)
+        left -= 1

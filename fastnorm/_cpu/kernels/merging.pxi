@@ -3,7 +3,9 @@
 #
 # Needs `real` to be float64.
 
-from fastnorm._cpu.kernels.simd cimport LANES, at_least, choose, less, load, real, splat, store, vec
+from fastnorm._cpu.kernels.simd cimport (
+    LANES, at_least, choose, less, load, only, real, splat, store, trace_of, vec, with_bits_of,
+)
 
 
 cdef void add_arrays(double* into, const double* other, Py_ssize_t size) noexcept nogil:
@@ -20,10 +22,13 @@ cdef inline void merge_lanes(
     cdef vec own_share = own_count * per_value
     cdef vec other_share = choose(less(splat(0), own_count), other_count * per_value, splat(1))
     cdef vec mean = load(into + groups, n), gap = load(other + groups, n) - mean
-    cdef vec var = (
-        load(into + 2 * groups, n) * own_share + load(other + 2 * groups, n) * other_share
-        + gap * own_share * gap * other_share
-    )
+    cdef vec own_var = load(into + 2 * groups, n), other_var = load(other + 2 * groups, n)
+    cdef vec var = own_var * own_share + other_var * other_share
+    var = var + gap * own_share * gap * other_share
+    # Values that differ keep a variance, however small.
+    cdef vec differs = with_bits_of(own_var, other_var)
+    differs = with_bits_of(differs, only(less(splat(0), own_count * other_count), gap))
+    var = at_least(var, trace_of(differs))
     store(into, count, n, False)
     store(into + groups, mean + gap * other_share, n, False)
     store(into + 2 * groups, var, n, False)

@@ -13,7 +13,8 @@ from libc.stdlib cimport labs
 from libc.string cimport memcpy
 
 from fastnorm._call cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT64, UINT8, UINT16,
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32,
+    UINT64,
 )
 from fastnorm._cpu.kernels.simd cimport (
     LANES, finish_streaming, load, load_bfloat16, load_float16, load_float32, load_int16,
@@ -21,9 +22,7 @@ from fastnorm._cpu.kernels.simd cimport (
     store_float32, vec,
 )
 from fastnorm._cpu.patches cimport CACHE_LINE, PATCH_VALUES, Patches, is_dense
-from fastnorm._elementwise cimport (
-    INT32, MEAN, MOST_LOOPS, OPERANDS, SCALE, UINT32, UINT64, Loop, X, Y,
-)
+from fastnorm._elementwise cimport MEAN, MOST_LOOPS, OPERANDS, SCALE, Loop, X, Y
 
 
 cdef extern from "simd_gather.h" nogil:

@@ -64,6 +64,14 @@ PRIMITIVE vec multiply_add(vec a, vec b, vec c) {
 #endif
 }
 
+/* Or the compiler may load a value again for each use, across two cache lines each time. */
+PRIMITIVE vec in_register(vec v) {
+#ifdef X86
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 /* Both pass a NaN in v through. */
 #ifdef NEON
 PRIMITIVE vec at_least(vec v, vec low) { return NEON(vmaxq)(low, v); }
@@ -74,6 +82,12 @@ PRIMITIVE vec at_most(vec v, vec high) { return X86(min)(high, v); }
 #endif
 
 PRIMITIVE vec magnitude(vec v) { return (vec)((vec_bits)v & ~(vec_bits)splat(-0.0)); }
+
+/* Bits that stay set once any number but 0 has been among them. */
+PRIMITIVE vec with_bits_of(vec seen, vec v) { return (vec)((vec_bits)seen | (vec_bits)v); }
+
+/* The least positive number where v has a bit set beside its sign, and elsewhere 0. */
+PRIMITIVE vec trace_of(vec v) { return (vec)(((vec_bits)magnitude(v) != 0) & 1); }
 
 /* The number whose exponent field is v's lowest bits. */
 PRIMITIVE vec low_bits_as_exponent(vec v) {
@@ -149,22 +163,7 @@ PRIMITIVE real lane_sum(vec v) {
     return sums[0] + sums[1];
 }
 
-/* Adds the sum of a's lanes to totals[0], and of b's to totals[1]. */
-PRIMITIVE void add_lane_sums(double *totals, vec a, vec b) {
-    VECTOR_OF(double, pair, 2);
-    vec16 both = fold_to_16_bytes(interleave_sums(a, b));
-#if defined(FASTNORM_DOUBLE)
-    pair sums = both;
-#elif defined(NEON)
-    pair sums = vcvt_f64_f32(vget_low_f32(both) + vget_high_f32(both));
-#else
-    pair sums = _mm_cvtps_pd(both + SHUFFLE(both, both, 2, 3, 2, 3));
-#endif
-    pair before;
-    memcpy(&before, totals, sizeof before);
-    before += sums;
-    memcpy(totals, &before, sizeof before);
-}
+#define rarely(condition) __builtin_expect(!!(condition), 0)
 
 /* The address need not be valid, so it is not made by pointer arithmetic. */
 PRIMITIVE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 3); }

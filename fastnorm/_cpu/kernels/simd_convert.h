@@ -154,6 +154,15 @@ PRIMITIVE vec load_bfloat16(const void *p, int n) {
 #endif
     return from_floats((floats)((uints)widen_uint16(read_items(p, n, 2)) << 16));
 }
+PRIMITIVE void load_two_bfloat16(const uint16_t *p, vec *v) {
+#if VECTOR_BYTES == 64 && !defined(FASTNORM_DOUBLE)
+    raw spread = _mm512_permutexvar_epi64((raw){0, 4, 1, 5, 2, 6, 3, 7}, _mm512_loadu_si512(p));
+    v[0] = (vec)_mm512_unpacklo_epi16((raw){0}, spread);
+    v[1] = (vec)_mm512_unpackhi_epi16((raw){0}, spread);
+#else
+    v[0] = load_bfloat16(p, LANES), v[1] = load_bfloat16(p + LANES, LANES);
+#endif
+}
 PRIMITIVE vec load_uint16(const void *p, int n) { return from_ints(widen_uint16(read_items(p, n, 2))); }
 PRIMITIVE vec load_int16(const void *p, int n) {
     return from_ints(sign_extend(widen_uint16(read_items(p, n, 2)), 16));
@@ -176,6 +185,22 @@ PRIMITIVE flags load_flags(const void *p, int n) {
 PRIMITIVE ints widen_int8(raw v) { return sign_extend(widen_uint8(v), 8); }
 #endif
 
+PRIMITIVE vec load_int8(const void *p, int n) { return from_ints(widen_int8(read_items(p, n, 1))); }
+
+/* For float64 alone, whose lanes are as many as the items. */
+PRIMITIVE vec load_integer32(const void *p, int n, int is_signed) {
+    VECTOR_OF(int32_t, words, LANES);
+    union { raw whole; words low; } items = {read_items(p, n, 4)};
+    if (is_signed) return __builtin_convertvector(items.low, vec);
+    return __builtin_convertvector(items.low ^ INT32_MIN, vec) + (real)0x1p31;
+}
+PRIMITIVE vec load_integer64(const void *p, int n, int is_signed) {
+    VECTOR_OF(BY_PRECISION(uint32_t, uint64_t), naturals, LANES);
+    raw items = read_items(p, n, sizeof(real));
+    if (is_signed) return __builtin_convertvector((vec_bits)items, vec);
+    return __builtin_convertvector((naturals)items, vec);
+}
+
 /* An int8, or half of a uint8. */
 PRIMITIVE vec load_quantized(const void *p, int n, int is_unsigned) {
     raw bytes = read_items(p, n, 1);
@@ -193,6 +218,15 @@ PRIMITIVE void store_float16(void *p, vec v, int n, int stream) {
 }
 PRIMITIVE void store_bfloat16(void *p, vec v, int n, int stream) {
     write_items(p, upper_halves(round_upper_half(on_the_way_to_half(v))), n, 2, stream);
+}
+PRIMITIVE void store_two_bfloat16(uint16_t *p, const vec *v, int stream) {
+#if VECTOR_BYTES == 64 && !defined(FASTNORM_DOUBLE)
+    uints odd = (uints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x30001;
+    raw low = (raw)round_upper_half(v[0]), high = (raw)round_upper_half(v[1]);
+    write_items(p, _mm512_permutex2var_epi16(low, (raw)odd, high), LANES, 4, stream);
+#else
+    store_bfloat16(p, v[0], LANES, stream), store_bfloat16(p + LANES, v[1], LANES, stream);
+#endif
 }
 /* Saturates. narrow_int8 gives -128 for anything lower, and for NaN. */
 PRIMITIVE void store_int8(void *p, vec v, int n) {

@@ -5,7 +5,7 @@ This file is a whole module, built once for each instruction set.
 
 from fastnorm._cpu.job cimport (
     ACTIVATED_BFLOAT16, ACTIVATED_FLOAT16, ACTIVATED_REAL, ALL_BFLOAT16, ALL_FLOAT16, ALL_REAL,
-    BYTES, GAPPED, MASKED, QUANTIZED, SHORTS,
+    BYTES, GAPPED, MASKED, SHORTS,
 )
 
 include "tags.pxi"
@@ -21,10 +21,24 @@ ctypedef fused format_t:
     Gapped
     Bytes
     Shorts
-    Quantized
     Mixed
 
+ctypedef fused common_t:
+    Float16
+    BFloat16
+    Real
+
 include "table.pxi"
+
+
+cdef Py_ssize_t run_fused(
+    Walk* summing, Walk* writing, const Piece* rows, Tile* tile
+) noexcept nogil:
+    if writing.form == ALL_REAL:
+        return fuse_passes(<Real*>NULL, summing, writing, rows, tile)
+    if writing.form == ALL_FLOAT16:
+        return fuse_passes(<Float16*>NULL, summing, writing, rows, tile)
+    return fuse_passes(<BFloat16*>NULL, summing, writing, rows, tile)
 
 
 cdef void run_kernel(const Walk* walk, const Stretches* stretches) noexcept nogil:
@@ -48,7 +62,5 @@ cdef void run_kernel(const Walk* walk, const Stretches* stretches) noexcept nogi
         run_format(<Bytes*>NULL, walk, stretches)
     elif walk.form == SHORTS:
         run_format(<Shorts*>NULL, walk, stretches)
-    elif walk.form == QUANTIZED:
-        run_format(<Quantized*>NULL, walk, stretches)
     else:
         run_format(<Mixed*>NULL, walk, stretches)

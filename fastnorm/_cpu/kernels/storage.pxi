@@ -2,11 +2,14 @@
 
 from libc.stdint cimport uint8_t, uint16_t
 
-from fastnorm._call cimport BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT16, UINT8, Buffer, item_size
+from fastnorm._call cimport (
+    BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, Buffer, item_size,
+)
 from fastnorm._cpu.kernels.simd cimport (
-    DOUBLE_PRECISION, LANES, load, load_bfloat16, load_float16, load_float32, load_int16,
-    load_quantized, load_uint8, load_uint16, real, splat, store, store_bfloat16, store_float16,
-    store_float32, store_int8, vec,
+    DOUBLE_PRECISION, LANES, in_register, load, load_bfloat16, load_flags, load_float16,
+    load_float32, load_int8, load_int16, load_integer32, load_integer64, load_two_bfloat16,
+    load_uint8, load_uint16, only, rarely, real, splat, store, store_bfloat16, store_float16,
+    store_float32, store_two_bfloat16, vec,
 )
 
 
@@ -20,12 +23,18 @@ cdef inline bint is_activated(format_t* form) noexcept nogil:
     )
 
 
+cdef inline bint is_integer(format_t* form) noexcept nogil:
+    return format_t is Bytes or format_t is Shorts or format_t is Ints
+
+
 cdef inline Py_ssize_t size_of(format_t* form, Buffer array) noexcept nogil:
     """For the integer formats, that of x."""
     if format_t is Mixed:
         return item_size(array.dtype)
-    elif format_t is Bytes or format_t is Quantized:
+    elif format_t is Bytes:
         return 1
+    elif format_t is Ints:
+        return 4
     elif format_t is Real or format_t is ActivatedReal or format_t is Masked or format_t is Gapped:
         return sizeof(real)
     else:
@@ -45,21 +54,25 @@ cdef inline vec read(format_t* form, Buffer array, Py_ssize_t at, int n) noexcep
         return load_float16(<const uint16_t*>array.data + at, n)
     elif format_t is BFloat16 or format_t is ActivatedBFloat16:
         return load_bfloat16(<const uint16_t*>array.data + at, n)
-    elif format_t is Quantized:
-        return load_quantized(<const uint8_t*>array.data + at, n, array.dtype == UINT8)
     else:
         return load(<const real*>array.data + at, n)
 
 
 cdef inline vec read_number(format_t* form, Buffer array, Py_ssize_t at, int n) noexcept nogil:
     """As read, where the array may also hold integers."""
-    if format_t is Bytes or (format_t is Mixed and array.dtype == UINT8):
-        return load_uint8(<const uint8_t*>array.data + at, n)
-    if format_t is Shorts or (format_t is Mixed and array.dtype > FLOAT64):
-        if array.dtype == INT16:
-            return load_int16(<const uint16_t*>array.data + at, n)
-        return load_uint16(<const uint16_t*>array.data + at, n)
-    return read(form, array, at, n)
+    cdef Py_ssize_t size = size_of(form, array)
+    cdef const char* items = <const char*>array.data + at * size
+    if not (is_integer(form) or (format_t is Mixed and array.dtype > FLOAT64)):
+        return read(form, array, at, n)
+    if size == 1 and rarely(array.dtype != UINT8):
+        return load_int8(items, n) if array.dtype == INT8 else only(load_flags(items, n), splat(1))
+    if size == 1:
+        return load_uint8(items, n)
+    if size == 2 or not DOUBLE_PRECISION:
+        return load_int16(items, n) if array.dtype == INT16 else load_uint16(items, n)
+    if size == 4:
+        return load_integer32(items, n, format_t is Ints or array.dtype == INT32)
+    return load_integer64(items, n, array.dtype == INT64)
 
 
 cdef inline void write(
@@ -78,17 +91,36 @@ cdef inline void write(
         store_float16(<uint16_t*>array.data + at, v, n, stream)
     elif format_t is BFloat16 or format_t is ActivatedBFloat16:
         store_bfloat16(<uint16_t*>array.data + at, v, n, stream)
-    elif format_t is Quantized:
-        store_int8(<uint8_t*>array.data + at, v, n)
     else:
         store(<real*>array.data + at, v, n, stream)
 
 
-cdef inline vec read_parameters(format_t* form, Buffer array, Py_ssize_t at, int n) noexcept nogil:
-    """Weights or biases. They are reals, except float32's for the extreme groups."""
-    if format_t is Mixed and DOUBLE_PRECISION:
-        return read(form, array, at, n)
-    return load(<const real*>array.data + at, n)
+cdef inline bint comes_in_twos(format_t* form, int vectors) noexcept nogil:
+    """With AVX-512, bfloat16 takes fewer shuffles so."""
+    return format_t is BFloat16 and LANES == 16 and vectors > 1
+
+
+cdef inline void read_vectors(
+    format_t* form, Buffer array, Py_ssize_t at, vec* v, int vectors, int n
+) noexcept nogil:
+    """Neighbours. Only a single one may have fewer than all lanes."""
+    cdef int k
+    for k in range(vectors):
+        if not comes_in_twos(form, vectors):
+            v[k] = in_register(read_number(form, array, at + k * LANES, n))
+        elif k % 2 == 0:
+            load_two_bfloat16(<const uint16_t*>array.data + at + k * LANES, v + k)
+
+
+cdef inline void write_vectors(
+    format_t* form, Buffer array, Py_ssize_t at, const vec* v, int vectors, int n, bint stream
+) noexcept nogil:
+    cdef int k
+    for k in range(vectors):
+        if not comes_in_twos(form, vectors):
+            write(form, array, at + k * LANES, v[k], n, stream)
+        elif k % 2 == 0:
+            store_two_bfloat16(<uint16_t*>array.data + at + k * LANES, v + k, stream)
 
 
 cdef inline vec splat_parameter(Buffer array, Py_ssize_t at) noexcept nogil:

@@ -7,10 +7,7 @@ from libc.stdint cimport uintptr_t
 from fastnorm._call cimport item_size
 from fastnorm._cpu.job cimport APPLY, GRADIENT, LINE
 from fastnorm._cpu.kernels.simd cimport prefetch
-
-cdef enum:
-    CUT_BYTES = 2048  # Cutting costs 33% in stretches of 1,200, and saves 12% at 4,000 (Zen 5).
-    CUTS_AHEAD = 2  # stretches; saves up to 3% (Zen 5)
+from fastnorm._cpu.thresholds cimport CUT_BYTES, CUTS_AHEAD
 
 
 cdef inline void hand_over(const Walk* walk, Stretches* stretches) noexcept nogil:

@@ -1,6 +1,7 @@
-# One build of the kernels, handed to the driver as a capsule. Each part uses only those above it.
+# One build of the kernels, handed to the driver as a capsule.
 #
-# Needs tags.pxi, the fused type format_t, and `run_kernel`, which calls `run_format` with a tag.
+# Needs tags.pxi, the fused types format_t and common_t, and `run_kernel` and `run_fused`, which
+# turn a format into its tag.
 
 from cpython.pycapsule cimport PyCapsule_New
 
@@ -10,19 +11,22 @@ from fastnorm._cpu.kernels.simd cimport finish_streaming
 include "storage.pxi"
 include "activations.pxi"
 include "scratch.pxi"
+include "formulas.pxi"
 include "walk.pxi"
+include "flow.pxi"
 include "streaming.pxi"
-include "visit.pxi"
-include "stretches.pxi"
-include "blocks.pxi"
+include "rows_walk.pxi"
 include "rows.pxi"
+include "rows_backward.pxi"
+include "rows_passes.pxi"
 include "columns.pxi"
-include "residual.pxi"
+include "columns_walk.pxi"
 include "pivots.pxi"
+include "statistics.pxi"
 include "dispatch.pxi"
-include "moments.pxi"
 
 cdef Kernels kernels
+kernels.run_rows = run_rows
 kernels.run = run
 kernels.measure = measure
 kernels.invert = invert

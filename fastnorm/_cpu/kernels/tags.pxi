@@ -41,7 +41,7 @@ cdef struct Shorts:
     char unused
 
 
-cdef struct Quantized:
+cdef struct Ints:
     char unused
 
 

@@ -1,18 +1,18 @@
-# How the two families describe memory to the kernels. A family knows the geometry and no format;
-# a kernel knows one format and one pass, and of the geometry only what a Stretches says.
+# How the two families describe memory to their loops. A family knows the geometry and no format;
+# a loop knows one format and one pass, and of the geometry only what a Stretches says.
 #
-# Needs storage.pxi and scratch.pxi.
+# Needs storage.pxi, scratch.pxi and formulas.pxi.
 
 from libc.stdint cimport uint8_t
 
 from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, Buffer, Call, Loops
 from fastnorm._cpu.job cimport (
-    CENTRED_SUMS, GRADIENT_SUMS, MIXED, PADDED, PIVOTS, Format, Job, Pair, Pass, Piece, Sink,
+    CENTRED_SUMS, GRADIENT_SUMS, MIXED, PADDED, Format, Job, LaneArrays, Pair, Pass, Piece, Sink,
 )
 from fastnorm._cpu.kernels.simd cimport DOUBLE_PRECISION, real, splat, vec
+from fastnorm._cpu.thresholds cimport MOST_PICKS
 
 cdef enum:
-    MOST_PICKS = 16  # vectors; from 4 to 64, the time is the same within 5% (Zen 5)
     ABSENT_VECTORS = PADDED // 2  # PADDED values, even with two lanes
 
 
@@ -40,6 +40,11 @@ cdef struct Parameter:
     Py_ssize_t moves  # all ones or 0, to combine with a place's weight_at
 
 
+# The rows whose sums for the lanes' weights are still reals.
+cdef struct Chain:
+    Py_ssize_t rows, weight_at, length
+
+
 # One pass over one piece.
 cdef struct Walk:
     const Job* job
@@ -54,14 +59,36 @@ cdef struct Walk:
     Pair* group_sums
     double* counts
     Pair* weight_sums
+
+    # The rows family's
+    bint by_channel  # weights or the mask start again with each run
+    bint converts  # the lanes' weights or biases are not reals
+    LaneArrays* lane_arrays
+    Chain chain
     unsigned picks  # the vectors that PIVOTS reads of each group
+    int pick_lanes
+    double pick_share
     Py_ssize_t pick_at[MOST_PICKS]
+
+    # The columns family's
+    Py_ssize_t samples
+
+
+# A stretch's mask.
+cdef struct Mask:
+    const uint8_t* first
+    Py_ssize_t moves  # all ones, or 0 where it is the same all along
 
 
 # Absent parameters. A vector's alignment keeps their loads from straddling lines.
 cdef vec ONES[ABSENT_VECTORS]
 cdef vec ZEROS[ABSENT_VECTORS]
 fill(<real*>ONES, splat(1), PADDED)
+
+# A round's worth of a mask that is false, and of one that is true.
+cdef const char* UNIFORM_MASKS[2]
+UNIFORM_MASKS[:] = [b"\0" * 64, b"\1" * 64]
+cdef const uint8_t* ANY_MASK = <const uint8_t*>UNIFORM_MASKS[1]
 
 
 cdef inline Parameter parameter_or(Buffer given, real* absent) noexcept nogil:
@@ -73,7 +100,7 @@ cdef inline void start_walk(
 ) noexcept nogil:
     cdef const Call* call = &job.call
     walk.job, walk.step = job, step
-    walk.form = job.source_format if step == CENTRED_SUMS or step == PIVOTS else job.format
+    walk.form = job.source_format if step == CENTRED_SUMS else job.format
     if DOUBLE_PRECISION and job.single:
         walk.form = MIXED
     walk.weight = parameter_or(call.weight, <real*>ONES)
@@ -83,7 +110,35 @@ cdef inline void start_walk(
     walk.mask = call.mask
     walk.scratch = <Scratch*>sink.scratch
     walk.group_sums, walk.counts, walk.weight_sums = sink.groups, sink.count, sink.weights
-    walk.ahead = piece.ahead
+    walk.ahead, walk.lane_arrays = piece.ahead, sink.lane_arrays
+    walk.chain, walk.converts = Chain(0, 0, 0), False
+
+    cdef const Loops* loops = &call.loops
+    cdef bint weighted = step != CENTRED_SUMS and loops.weight_stride[<int>CHANNEL] != 0
+    cdef bint runs = loops.size[<int>RUN] > 1
+    walk.lanes = OWN_WEIGHTS if weighted and not runs else ALIKE
+    walk.mask_per_lane = loops.mask_stride[<int>(RUN if runs else CHANNEL)] != 0
+    walk.by_channel = runs and loops.size[<int>CHANNEL] > 1 and (weighted or walk.mask != NULL)
+
+
+cdef inline const real* values_at(const Parameter* parameter, const Place* place) noexcept nogil:
+    return <const real*>parameter.array.data + (place.weight_at & parameter.moves)
+
+
+cdef inline vec splat_at(const Parameter* parameter, const Place* place) noexcept nogil:
+    return splat_parameter(parameter.array, place.weight_at & parameter.moves)
+
+
+cdef inline Mask mask_at(const Terms* terms, const Walk* walk, const Place* place) noexcept nogil:
+    if not terms.masked:
+        return Mask(ANY_MASK, 0)
+    if walk.mask_per_lane:
+        return Mask(walk.mask + place.mask_at, -1)
+    return Mask(<const uint8_t*>UNIFORM_MASKS[walk.mask[place.mask_at] != 0], 0)
+
+
+cdef inline const uint8_t* lanes_of(Mask mask, Py_ssize_t i) noexcept nogil:
+    return mask.first + (i & mask.moves)
 
 
 cdef inline Py_ssize_t index(
