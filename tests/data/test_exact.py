@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy import nan
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fastnorm import moments, standardize, zscore
+from fastnorm import moments, mvn, standardize, zscore
 from tests.data.exact import noise
 from tests.support.bounds import FLOAT64_BOUND, assert_same_bits
 
@@ -40,10 +40,10 @@ def assert_exact(z, columns, ddof=0):
 @st.composite
 def floats(draw, size):
     """Anything at all, or a cluster that is a few steps of any width about any centre."""
-    finite = st.floats(allow_nan=False, allow_infinity=False).filter(lambda v: abs(v) > 1e-99)
+    finite = st.floats(allow_nan=False, allow_infinity=False)
     if draw(st.integers(0, 3)) == 0:
         return draw(st.lists(finite, min_size=size, max_size=size))
-    centre = math.ldexp(draw(st.floats(1, 1.9)), draw(st.integers(-300, 1022)))
+    centre = math.ldexp(draw(st.floats(-1.9, 1.9)), draw(st.integers(-1021, 1022)))
     step = math.ulp(centre) * 2.0 ** draw(st.integers(0, 48))
     steps = draw(st.lists(st.integers(-9, 9), min_size=size, max_size=size))
     return [centre + step * each for each in steps]
@@ -69,10 +69,13 @@ def tables(draw):
 
 HARD = {
     "neighbours": ([0.1 + 0.2, 0.3], "f8"),
+    "small": ([1e-200, 2e-200, 3e-200], "f8"),
+    "small about 0": ([-1e-200, 1e-200], "f8"),
     "large": ([1e200, 2e200, 3e200], "f8"),
     "the whole range": ([-BIGGEST, BIGGEST, BIGGEST, LEAST], "f8"),
     "largest": ([BIGGEST, np.nextafter(BIGGEST, 0), BIGGEST], "f8"),
     "largest constant": ([BIGGEST] * 3, "f8"),
+    "least": ([LEAST, np.nextafter(LEAST, 1), LEAST], "f8"),
     "nanoseconds": ([EPOCH, EPOCH + 100, EPOCH + 200], "i8"),
     "astride a rounding": ([EPOCH + 128, EPOCH + 129, EPOCH + 128], "i8"),
     "all of int64": ([-(2**63), 2**63 - 1, 2**63 - 2], "i8"),
@@ -132,7 +135,7 @@ def test_long_columns(device, mean):
 
 
 def test_gaps_and_masked_values_play_no_part(device):
-    for scale in (1, 2.0**900):
+    for scale in (1, 2.0**-900, 2.0**900):
         x = np.array([0.1 + 0.2, nan, 0.3, 0, 0]) * scale
         x[3:] = np.inf, 1
         x, mask = device.put(x), device.put(np.arange(5) < 3)
@@ -218,3 +221,17 @@ def test_large_integers_and_an_integer_mean(device):
     assert device.get(standardize(device.put(np.array([float(EPOCH)])), EPOCH + 1, 1)) == -1
     assert device.get(standardize(x, np.ma.array([EPOCH + 100]), 100)).tolist() == [-1, 0, 1]
     assert_allclose(device.get(moments(x).std()), 100 / EDGE, 1e-15)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e-160, 1e200, 1.7e308])
+def test_moments_that_float64_cannot_hold_give_nan(device, scale):
+    x = device.put(np.array([scale, -scale]))
+    halves = [moments(device.put(np.array([value]))) for value in (scale, -scale)]
+    for found in (moments(x), sum(halves)):
+        assert np.isnan(device.get(found.std()))
+        assert np.isnan(device.get(standardize(x, found.mean, found.std()))).all()
+        assert np.isnan(device.get(mvn(x, axis=0, moments=found, eps=0))).all()
+
+
+def test_a_shard_whose_variance_underflows_does_not_spoil_the_others():
+    assert (moments([1e-200, -1e-200]) + moments([2.0, -2.0])).std() == 2**0.5
