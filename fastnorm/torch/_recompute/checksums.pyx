@@ -3,7 +3,7 @@
 Each word is mixed with a key for its place, and the results are added up, in any order.
 """
 
-from libc.stdint cimport uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
@@ -11,7 +11,8 @@ from fastnorm._cpu.threads cimport parallel_for, threads_for
 
 import torch
 
-cdef uint64_t STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
+cdef extern from "checksum.h" nogil:
+    uint64_t mixed_sum(const uint64_t* words, Py_ssize_t start, Py_ssize_t stop)
 
 
 cdef struct Job:
@@ -19,20 +20,9 @@ cdef struct Job:
     uint64_t* sums  # one for each thread
 
 
-cdef inline uint64_t mixed(uint64_t word, uint64_t key) noexcept nogil:
-    """The product alone would not see one half while the other is 0."""
-    word ^= key
-    return <uint64_t><uint32_t>word * <uint32_t>(word >> 32) + word
-
-
 cdef void add_up(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
-    cdef const uint64_t* words = (<Job*>context).words
-    cdef uint64_t total = 0, key = STEP * (start + 1)
-    cdef Py_ssize_t i
-    for i in range(start, stop):
-        total += mixed(words[i], key)
-        key += STEP
-    (<Job*>context).sums[thread] = total
+    cdef Job* job = <Job*>context
+    job.sums[thread] += mixed_sum(job.words, start, stop)
 
 
 cdef of_host(uintptr_t address, Py_ssize_t size):
@@ -55,7 +45,7 @@ def by_operators(storage):
     """For a GPU. It waits for the device, and works in pieces, so that it needs little memory."""
     size, device = storage.nbytes(), storage.device
     element = torch.uint8 if size % 4 else torch.int32
-    total, start, step = 0, 1, STEP >> 1 | 1
+    total, start, step = 0, 1, 0x4F1BBCDCBFA53E0B
     for piece in torch.empty(0, dtype=element, device=device).set_(storage).split(1 << 22):
         words = torch.arange(start, start + len(piece), device=device).mul_(step).add_(piece)
         for _ in range(2):
