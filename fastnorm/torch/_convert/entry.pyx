@@ -70,7 +70,7 @@ cdef inline void add(Key* key, Py_ssize_t item) noexcept:
 cdef int add_tensor(Key* key, View array, bint has_grad) except -1:
     """Whether autograd follows it, or 2 if no case can serve it."""
     cdef int follows = has_grad and array.obj.requires_grad
-    if array.rank > MOST_AXES or array.element.dtype > FLOAT64 or not array.element.readable:
+    if array.rank > MOST_AXES or array.element.dtype > FLOAT64:
         return 2
     add(key, array.rank)
     add(key, array.element.dtype)
