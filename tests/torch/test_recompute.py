@@ -157,6 +157,19 @@ def test_a_librarys_class_once_it_is_converted(cls):
     assert_same(grad(loss, x), grad(consume(layer(x)), x))
 
 
+def test_tensors_that_have_no_checksum_are_kept():
+    norm, x = nn.LayerNorm(5), torch.randn(3, 5, requires_grad=True)
+
+    def run():
+        nested = torch.nested.as_nested_tensor([x[:1], x[1:]], layout=torch.jagged)
+        sparse = torch.eye(3).to_sparse().requires_grad_()
+        assert nn.LayerNorm(5, device="meta")(x.to("meta")).relu().is_meta
+        empty = nn.BatchNorm1d(5)(x[:0]).relu()
+        return grad(sum(map(consume, [norm(nested).values(), sparse.mm(norm(x)), empty])), x)
+
+    assert_same(recompute()(run)(), run())
+
+
 def test_a_tensor_subclass():
     class Tagged(torch.Tensor):
         pass

@@ -93,7 +93,7 @@ class Recorder(_context.Transparent):
         saved = Saved(tensor)
         if self.collected is not None:
             self.collected.append(saved)
-        elif self.recipes and not _internals.count_dispatch_modes():
+        elif self.recipes and not (_internals.count_dispatch_modes() or _context.is_transformed()):
             with outside_torch_function():
                 if recipe := self._recipe_of(tensor) or self._recipe_of_cast(tensor):
                     saved.drop(recipe)
@@ -260,7 +260,8 @@ def _has_memory(value: Any) -> bool:
     if not isinstance(value, Tensor) or _context.dispatches_itself(type(value)):
         return False
     with outside_torch_function():
-        return _internals.has_storage(value) and not (
+        is_reachable = (value.is_cpu or value.is_cuda) and _internals.has_storage(value)
+        return is_reachable and not (
             value.is_nested or value.is_neg() or value.is_conj() or value.is_quantized
         )
 
