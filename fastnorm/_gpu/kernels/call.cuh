@@ -17,7 +17,8 @@ using Index = long long;
 
 // The values are those of fastnorm/_codes.py.
 enum DType {
-  ABSENT = -1, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, UINT8, INT16, UINT16, INT64, BOOL
+  ABSENT = -1, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, UINT8, INT16, UINT16, INT64, BOOL,
+  INT32, UINT32, UINT64
 };
 enum Activation { IDENTITY, RELU, LEAKY_RELU, SILU, GELU, GELU_TANH };
 enum Scaling { INSIDE_SQRT, OUTSIDE_SQRT, UNSCALED };
