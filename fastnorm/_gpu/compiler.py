@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from importlib import resources
 from typing import Any
@@ -67,21 +68,49 @@ def compiler_options() -> tuple[str, ...]:
     if headers is None:
         raise ImportError(f"the GPU kernels need CUDA's header cuda_fp16.h: {CUDA_ADVICE}")
     # Only the source says where to fuse a multiply-add, so all variants round alike.
-    return "-std=c++17", "--fmad=false", f"-I{headers}"
+    return "-std=c++17", "--fmad=false", "--device-as-default-execution-space", f"-I{headers}"
+
+
+def target() -> str:
+    """The current device's architecture or, if NVRTC does not know it, PTX for an older one."""
+    cuda = import_cupy().cuda
+    own, known = int(cuda.Device().compute_capability), cuda.nvrtc.getSupportedArchs()
+    if own < min(known):
+        raise RuntimeError(
+            f"this GPU is sm_{own}, but the installed NVRTC starts at sm_{min(known)}: "
+            "install fastnorm's extra `cuda12` in place of `cuda13`"
+        )
+    return f"sm_{own}" if own in known else f"compute_{max(a for a in known if a < own)}"
+
+
+@contextmanager
+def compiled_program(source: str, name: str, options: tuple[str, ...]) -> Iterator[int]:
+    """CuPy's own compiler would flush float32 subnormals, or miss a GPU newer than NVRTC."""
+    nvrtc = import_cupy().cuda.nvrtc
+    program = nvrtc.createProgram(source, "kernels.cu", [], [])
+    try:
+        nvrtc.addNameExpression(program, name)
+        try:
+            nvrtc.compileProgram(program, options)
+        except nvrtc.NVRTCError as error:
+            raise RuntimeError(f"{name} did not compile: {nvrtc.getProgramLog(program)}") from error
+        yield program
+    finally:
+        nvrtc.destroyProgram(program)
 
 
 def machine_code(source: str, name: str) -> tuple[str, bytes]:
-    """The kernel's symbol, and its module for the current device.
-
-    A `RawModule` would be compiled to flush float32 subnormals to zero, whatever its options.
-    """
-    cuda, options = import_cupy().cuda, compiler_options()
+    """The kernel's symbol, and its module for the current device."""
+    options, architecture = compiler_options(), target()
+    options += (f"-arch={architecture}",)
+    nvrtc = import_cupy().cuda.nvrtc
+    code_of = nvrtc.getCUBIN if architecture.startswith("sm") else nvrtc.getPTX
 
     def compile_it() -> bytes:
-        code, symbols = cuda.compiler.compile_using_nvrtc(source, options, name_expressions=[name])
-        return b"%s %s" % (symbols[name].encode(), code)
+        with compiled_program(source, name, options) as program:
+            return b"%s %s" % (nvrtc.getLoweredName(program, name).encode(), code_of(program))
 
-    key = (source, name, options, cuda.nvrtc.getVersion(), cuda.Device().compute_capability)
+    key = (source, name, options, nvrtc.getVersion())
     symbol, _, code = kept_on_disk(key, compile_it).partition(b" ")
     return symbol.decode(), code
 

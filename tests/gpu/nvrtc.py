@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 from fastnorm._gpu import compiler
 
-CUPY_OPTION = "--device-as-default-execution-space"  # which it adds to any compilation
-
 
 class Instruction(NamedTuple):
     opcode: str
@@ -74,18 +72,10 @@ class Compiled:
 def compile_source(source, name, architecture):
     from cupy.cuda import nvrtc
 
-    options = [*compiler.compiler_options(), CUPY_OPTION, f"-arch={architecture}"]
-    program = nvrtc.createProgram(source, "kernels.cu", [], [])
-    try:
-        nvrtc.addNameExpression(program, name)
-        try:
-            nvrtc.compileProgram(program, [*options, "--ptxas-options=-v"])
-        except nvrtc.NVRTCError as error:
-            raise AssertionError(nvrtc.getProgramLog(program)) from error
+    options = (*compiler.compiler_options(), f"-arch={architecture}", "--ptxas-options=-v")
+    with compiler.compiled_program(source, name, options) as program:
         ptx, log = nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
         return Compiled(nvrtc.getCUBIN(program), ptx, log)
-    finally:
-        nvrtc.destroyProgram(program)
 
 
 @cache

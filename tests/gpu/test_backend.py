@@ -23,6 +23,8 @@ from tests.gpu.nvrtc import Compiled
 from tests.support.inputs import F16, FLOATS
 from tests.support.problems import each, make
 
+SQUARE = "template <class T> __global__ void square(T* x) { *x *= *x; }"
+
 
 @pytest.fixture
 def cupy(emulated):
@@ -242,11 +244,37 @@ def test_cupy_compiles_loads_and_launches(emulated, monkeypatch):
 @pytest.mark.usefixtures("cupy")
 def test_what_a_device_is_given_keeps_subnormals(tmp_path, monkeypatch):
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
-    source = "template <class T> __global__ void square(T* x) { *x *= *x; }"
-    symbol, code = compiler.machine_code(source, "square<float>")
+    symbol, code = compiler.machine_code(SQUARE, "square<float>")
     assert symbol == "_Z6squareIfEvPT_"
     assert re.findall(r"FMUL\S*", Compiled(code).listing) == ["FMUL"]  # and not FMUL.FTZ
-    assert compiler.machine_code(source, "square<float>") == (symbol, code)  # from the disk
+    assert compiler.machine_code(SQUARE, "square<float>") == (symbol, code)  # from the disk
+
+
+def test_each_gpu_gets_code_that_it_can_load(cupy, tmp_path, monkeypatch):
+    """Machine code serves one generation. The driver compiles PTX for any later one."""
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cupy.cuda.nvrtc, "getSupportedArchs", lambda: (75, 80, 90))
+
+    def code_for(gpu):
+        monkeypatch.setattr(cupy.cuda, "Device", lambda: SimpleNamespace(compute_capability=gpu))
+        return compiler.machine_code(SQUARE, "square<float>")[1]
+
+    for known in ("75", "90"):
+        assert f"-arch sm_{known}".encode() in code_for(known)
+    for unknown, older in [("86", 80), ("120", 90)]:
+        ptx = code_for(unknown).decode()
+        assert f".target sm_{older}" in ptx
+        assert re.findall(r"mul\S*", ptx) == ["mul.rn.f32"]  # It may neither fuse nor flush.
+    with pytest.raises(RuntimeError, match=r"sm_70.*starts at sm_75.*cuda12"):
+        code_for("70")
+
+
+@pytest.mark.usefixtures("cupy")
+def test_a_failed_compilation_gives_its_log_and_keeps_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    with pytest.raises(RuntimeError, match=r'square<float> did not compile.*"y" is undefined'):
+        compiler.machine_code(SQUARE.replace("*x;", "*y;"), "square<float>")
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_kernel_is_compiled_once_unless_its_file_is_damaged(tmp_path, monkeypatch):
