@@ -1,4 +1,7 @@
-"""The GPU kernels at the ends of float32's and float64's range."""
+"""The kernels at the ends of float32's and float64's range.
+
+What is `gpu_only` goes beyond the manual's promises: the CPU may give NaN there, or other bits.
+"""
 
 import numpy as np
 import pytest
@@ -8,9 +11,12 @@ from tests.support.bounds import assert_same_bits
 from tests.support.inputs import BF16, F32, F64, available, constant, noise, two_valued
 from tests.support.problems import LAYOUTS, each, make
 
-pytestmark = pytest.mark.gpu_only
 NORMS = ["batch", "inference", "group", "layer", "rms"]
 LEAST = 5e-324
+
+
+def on_a_gpu(value):
+    return pytest.param(value, marks=pytest.mark.gpu_only, id=str(value))
 
 
 @each("layout", LAYOUTS)
@@ -66,7 +72,7 @@ def test_given_statistics_whose_h_overflows(layout, activation, weight, device):
 
 
 @each("layout", LAYOUTS)
-@each("dtype", [F32, F64])
+@each("dtype", [on_a_gpu(F32), F64])
 @each("length", [6, 150, 3000])
 def test_given_moments_change_no_bit(layout, dtype, length, device):
     for source in (noise(), noise(1e5), noise(0, 1e20)):
@@ -112,20 +118,20 @@ class TestFloat64:
         *_, y = results_of(alternating(1e-200), layout, length, device, eps=0.25)
         np.testing.assert_allclose(abs(y), 2e-200, rtol=1e-15)
 
-    @each("size", [1e155, 1.7e308])
+    @each("size", [1e155, on_a_gpu(1.7e308)])
     def test_a_variance_that_overflows_gives_nan(self, size, layout, length, device):
         mean, var, y = results_of(alternating(size), layout, length, device)
         assert np.isnan(y).all()
         assert not np.isfinite(var).any()
         assert (abs(mean) < 1e-14 * size).all()
 
-    @each("size", [1e-153, 1e154])
+    @each("size", [1e-153, on_a_gpu(1e154)])
     def test_one_that_just_fits_is_right(self, size, layout, length, device):
         _, var, y = results_of(alternating(size), layout, length, device)
         np.testing.assert_allclose(var, size**2, rtol=1e-14)
         np.testing.assert_allclose(abs(y), 1, rtol=1e-14)
 
-    @each("value", [LEAST, -1.1e-200, 1.1e200, np.finfo(F64).max])
+    @each("value", [LEAST, -1.1e-200, 1.1e200, on_a_gpu(np.finfo(F64).max)])
     def test_a_constant_keeps_its_mean_and_no_variance(self, value, layout, length, device):
         mean, var, y = results_of(constant(value), layout, length, device, eps=1e-5)
         assert (mean == value).all()
