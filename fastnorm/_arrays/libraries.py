@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy
@@ -40,7 +40,7 @@ def adopt(obj: Any, name: str, check: Callable[[Any, str], object]) -> Any:
     if type(obj).__module__.startswith("torch.fx"):
         raise TypeError(f"{name} is a {kind} of a symbolic trace: use fastnorm.torch")
     for item in contents(obj, name):
-        refuse_mask(item, name)
+        refuse_extras(item, name)
         if library_of(item) not in (None, NUMPY):
             check(item, name)
     try:
@@ -65,6 +65,23 @@ def converted(obj: Any) -> Any:
     if hasattr(obj, "__dlpack__") and not hasattr(obj, "__array__"):
         return numpy.from_dlpack(obj)
     return numpy.asanyarray(obj)
+
+
+def quantity_unit(obj: object) -> str | None:
+    """A text or a table's column may go by these names too, and does not make a quantity."""
+    unit = getattr(obj, "unit", getattr(obj, "units", None))
+    is_plain = unit is None or isinstance(unit, Sized) or str(unit) in ("", "dimensionless")
+    return None if is_plain else str(unit)
+
+
+def refuse_extras(obj: object, name: str) -> None:
+    """What would be lost if only the numbers were read."""
+    refuse_mask(obj, name)
+    if unit := quantity_unit(obj):
+        raise TypeError(
+            f"{name} is in {unit}, a unit that would be ignored: "
+            "pass plain numbers, in a unit of your choice"
+        )
 
 
 def refuse_mask(obj: object, name: str) -> None:

@@ -12,7 +12,7 @@ import numpy
 
 from fastnorm import _codes
 from fastnorm._arrays.base import type_name
-from fastnorm._arrays.libraries import LIBRARIES, adopt, library_of, refuse_mask
+from fastnorm._arrays.libraries import LIBRARIES, adopt, library_of, refuse_extras
 from fastnorm._arrays.ndarrays import CuPy, numpy_type
 
 cnp.import_array()
@@ -170,8 +170,7 @@ cdef View read(obj, str name, View x=None):
     cdef View array = View.__new__(View)
     if isinstance(obj, cnp.ndarray):
         if type(obj) is not cnp.ndarray:
-            if hasattr(obj, "mask"):
-                refuse_mask(obj, name)
+            refuse_extras(obj, name)
             obj = cnp.ndarray.view(obj, cnp.ndarray)
         read_ndarray(array, <cnp.ndarray>obj, name)
         return array

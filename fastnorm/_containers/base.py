@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy
 
 from fastnorm._arrays import view
-from fastnorm._arrays.libraries import adopt, library_of
-from fastnorm._arrays.rounding import remainder_of
+from fastnorm._arrays.libraries import adopt, library_of, quantity_unit, refuse_mask
+from fastnorm._arrays.rounding import WIDE_INTEGERS, remainder_of
 
 ROWS, COLUMNS = "rows", "columns"
 
@@ -63,13 +63,21 @@ class Container:
             obj = numpy.array(obj)
         if type(obj) is numpy.ndarray and obj.dtype.kind in "biuf":
             return obj
+        obj = getattr(obj, "asm8", obj)  # pandas' Timestamp and Timedelta
         self.unit = unit_of(obj)
         obj = getattr(obj, "magnitude", obj)  # pint's
+        if self.unit and isinstance(obj, numpy.ndarray):
+            refuse_mask(obj, self.name)
+            obj = numpy.asarray(obj)
         if _is_dask(obj):
             self.is_lazy = True
             return obj
-        if getattr(getattr(obj, "dtype", None), "tz", None) and hasattr(obj, "to_numpy"):
-            obj = obj.to_numpy(obj.dtype.base)  # NumPy would make objects of pandas' zoned times.
+        # NumPy would make objects of pandas' zoned times, and round its nullable integers.
+        dtype: Any = getattr(obj, "dtype", None)
+        if getattr(dtype, "tz", None) and hasattr(obj, "to_numpy"):
+            obj = obj.to_numpy(dtype.base)
+        if str(getattr(dtype, "numpy_dtype", None)) in WIDE_INTEGERS:
+            self.remainder = lambda: remainder_of(obj.to_numpy(dtype.numpy_dtype, na_value=0))
         array = obj if library_of(obj) else adopt(obj, self.name, view)
         if not (isinstance(array, numpy.ndarray) and array.dtype.kind in "mM"):
             return view(array, self.name).obj
@@ -118,8 +126,7 @@ def unit_of(obj: Any) -> str | None:
     obj = obj._meta if _is_dask(obj) else obj
     if getattr(getattr(obj, "dtype", None), "kind", None) in ("m", "M"):
         return str(obj.dtype)
-    unit = getattr(obj, "unit", getattr(obj, "units", None))
-    return None if unit is None or str(unit) in ("", "dimensionless") else str(unit)
+    return quantity_unit(obj)
 
 
 def with_valid(mask: Any, valid: Any) -> Any:

@@ -36,7 +36,7 @@ def fieldwise(compute: Compute, fields: dict[str, Any], with_unit: Sequence[bool
 
     first = next(iter(labelled.values()))
     unit = common_unit(each for name, each in labelled.items() if name.endswith("mean"))
-    numbers = {name: _in_order_of(first, each) for name, each in labelled.items()}
+    numbers = {name: in_order_of(first, each) for name, each in labelled.items()}
     results = compute(list((fields | numbers).values()))
     return [
         first.restore(result, unit=unit if has_unit else None)
@@ -44,7 +44,8 @@ def fieldwise(compute: Compute, fields: dict[str, Any], with_unit: Sequence[bool
     ]
 
 
-def _in_order_of(first: Container, field: Container) -> Any:
+def in_order_of(first: Container, field: Container) -> Any:
+    """The values of `field`, which must have the same labels as `first`."""
     values = field.filled(math.nan)
     if field is first or not field.is_labelled:
         return values
@@ -67,12 +68,12 @@ def mask_in_order(x: Any, mask: Any) -> Any:
     return arrangement(own, opened(x, "x"), vector_role=ROWS)(own.filled(False))
 
 
-def statistic_in_order(x: Any, field: Any, name: str, kept: Sequence[bool]) -> Any:
-    """Likewise. It may run only along the axes of x that are `kept`."""
+def operand_in_order(x: Any, field: Any, name: str, kept: Sequence[bool]) -> Any:
+    """Likewise, for any other input of a norm. It may run only along the `kept` axes of x."""
     if not (is_labelled(field, name) and is_labelled(x, "x")):
         return field
     own = opened(field, name)
     values = arrangement(own, opened(x, "x"))(own.filled(math.nan))
     if any(size != 1 for size, is_kept in zip(values.shape, kept, strict=True) if not is_kept):
-        raise ValueError(f"{name} runs along an axis of x that this norm reduces")
+        raise ValueError(f"{name} runs along the wrong axis of x for this norm")
     return values[(*[slice(None) if is_kept else 0 for is_kept in kept], ...)]

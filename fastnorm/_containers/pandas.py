@@ -13,23 +13,22 @@ from fastnorm import _checks
 from fastnorm._containers.base import COLUMNS, ROWS, Axis
 from fastnorm._containers.tables import Table
 
-# The key in `attrs` of statistics with one entry for each row. Their labels may be the columns'.
-BY_ROW = "fastnorm_by_row"
+# The name of statistics with one entry for each row, whose labels may be the columns' too. A note
+# in `attrs` would spread to every table that they are subtracted from.
+BY_ROW = "by row"
 
 
 class Pandas(Table):
     def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
-        self.obj, self.name, self.by_row = obj, name, BY_ROW in obj.attrs
-        index = obj.index
+        self.obj, self.name, index = obj, name, obj.index
+        names: Any = [obj.name] if obj.ndim == 1 else obj.columns
+        by_row = len(names) == 1 and str(names[0]) == BY_ROW
         if obj.ndim == 1:
-            self.axes = (Axis(index.name, ROWS if self.by_row else None, index),)
+            self.axes = (Axis(index.name, ROWS if by_row else None, index),)
         else:
-            columns = obj.columns
             self.axes = (
-                Axis(index.name, ROWS, index, len(index) == 1 and not self.by_row),
-                Axis(
-                    columns.name, COLUMNS, columns, len(columns) == 1 and (is_mask or self.by_row)
-                ),
+                Axis(index.name, ROWS, index, len(index) == 1 and not by_row),
+                Axis(names.name, COLUMNS, names, len(names) == 1 and (is_mask or by_row)),
             )
         dtypes = obj.dtypes.tolist() if obj.ndim == 2 else [obj.dtype]
         self.values = self._flags(dtypes) if is_mask else self._numbers(dtypes)
@@ -75,27 +74,19 @@ class Pandas(Table):
     def restore(self, result: Any, out: Any = None, unit: str | None = None) -> Any:
         x = self.obj
         if x.ndim == 1:
-            restored = pandas.Series(result, x.index, name=x.name, copy=False)
-        else:
-            restored = pandas.DataFrame(result, x.index, x.columns, copy=False)
-        return _marked(restored) if self.by_row else restored
+            return pandas.Series(result, x.index, name=x.name, copy=False)
+        return pandas.DataFrame(result, x.index, x.columns, copy=False)
 
     def statistic(self, field: Any, reduced: tuple[int, ...], keepdims: bool) -> Any:
         x = self.obj
         if not reduced:
             return self.restore(field)
         if reduced == (1,):
-            return _marked(
-                (pandas.DataFrame if keepdims else pandas.Series)(field, x.index, copy=False)
-            )
+            column = pandas.Series(field.ravel(), x.index, name=BY_ROW, copy=False)
+            return column.to_frame() if keepdims else column
         if keepdims:
             return pandas.DataFrame(field, columns=x.columns, copy=False)
         return pandas.Series(field, x.columns, copy=False)
-
-
-def _marked(statistic: Any) -> Any:
-    statistic.attrs[BY_ROW] = True
-    return statistic
 
 
 def _stored_type(dtype: Any) -> Any:

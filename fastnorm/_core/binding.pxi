@@ -11,6 +11,7 @@ from fastnorm._core.request cimport (
 )
 
 from fastnorm import _codes
+from fastnorm._containers.fields import operand_in_order
 from fastnorm._core import staging
 
 cdef tuple DTYPES = tuple(_codes.DType)
@@ -38,9 +39,18 @@ cdef class Binding(Operands):
     cdef Request request
     cdef object held  # what must outlive the kernels, as nested pairs
     cdef list deliveries
+    cdef object container  # x as it was given, if that was no array
+
+    cdef in_order_of_x(self, obj, str name, Role role):
+        cdef int axis
+        if self.container is None:
+            return obj
+        kept = [self.request.axes[<int>role] >> axis & 1 for axis in range(self.x.rank)]
+        return operand_in_order(self.container, obj, name, kept)
 
     cdef View input(self, obj, str name, Role role):
         cdef Py_ssize_t shape[MAX_RANK]
+        obj = self.in_order_of_x(obj, name, role)
         cdef View array = self.take(obj, name, shape_of(&self.request, role, shape), shape)
         self.held = array, self.held
         return array

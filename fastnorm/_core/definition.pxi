@@ -26,7 +26,6 @@ cdef class Definition(Binding):
     cdef str operator_name
     cdef Operator operator
     cdef object activation, eps_mode
-    cdef object container  # x as it was given, if that was no array
     cdef View weight, bias, mask
     cdef bint has_samples  # instance and group norm, whose parameters may vary along axis 0
 
@@ -93,6 +92,8 @@ cdef class Definition(Binding):
         cdef Py_ssize_t shape[MAX_RANK]
         cdef View array = self.take(obj, name, 0, NULL)
         steps.take_parameter(&self.request, role, self.has_samples and array.rank == 2)
+        if self.container is not None:
+            array = self.take(self.in_order_of_x(obj, name, role), name, 0, NULL)
         if array.has_shape(shape_of(&self.request, role, shape), shape):
             return array
         shapes = []

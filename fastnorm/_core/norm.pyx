@@ -15,7 +15,7 @@ from fastnorm._elementwise cimport Calibration
 from fastnorm._gpu cimport backend as gpu
 
 from fastnorm._arrays import Arithmetic
-from fastnorm._containers.fields import mask_in_order, statistic_in_order
+from fastnorm._containers.fields import mask_in_order
 from fastnorm._results import Grads, GradSums, Moments, Stats
 
 include "options.pxi"
@@ -55,8 +55,6 @@ cdef class Norm(Definition):
 
         if moments is not None:
             expect(moments, "moments", Moments)
-            if self.container is not None:
-                moments = self.in_order_of_x(moments)
             call.given_mean = self.read_floats(moments.mean, "moments.mean", STATISTIC)
             call.given_var = self.read_floats(moments.var, "moments.var", STATISTIC)
             call.given_count = self.read_counts(moments.count, "moments.count")
@@ -166,14 +164,6 @@ cdef class Norm(Definition):
         self.deliver()
         return y
 
-    cdef in_order_of_x(self, moments):
-        cdef int axis
-        kept = [self.request.axes[<int>STATISTIC] >> axis & 1 for axis in range(self.x.rank)]
-        return Moments(*[
-            statistic_in_order(self.container, getattr(moments, name), f"moments.{name}", kept)
-            for name in ("count", "mean", "var")
-        ])
-
     cdef plan(self):
         assert self.request.call.x.data == NULL, "a Norm serves one pass"
         steps.plan(&self.request, self.x.steps)
@@ -242,6 +232,7 @@ cdef class Norm(Definition):
         return <float*>self.read(self.input(obj, name, STATISTIC), STATISTIC, FLOAT32).data
 
     cdef int64_t* read_counts(self, obj, str name) except NULL:
+        obj = self.in_order_of_x(obj, name, STATISTIC)
         counts = Arithmetic(self.x, "x").counts(obj, name, self.shape(STATISTIC))
         return <int64_t*>self.read(self.input(counts, name, STATISTIC), STATISTIC, INT64).data
 
@@ -313,12 +304,12 @@ def define(
         real(negative_slope, "negative_slope"),
     )
     norm.check(negative_slope)
+    if x is not norm.x.obj and x is not norm.x:
+        norm.container = x
     if weight is not None:
         norm.weight = norm.take_parameter(weight, "weight", WEIGHT)
     if bias is not None:
         norm.bias = norm.take_parameter(bias, "bias", BIAS)
-    if x is not norm.x.obj and x is not norm.x:
-        norm.container = x
     if mask is not None:
         norm.take_mask(mask if norm.container is None else mask_in_order(x, mask))
     return norm

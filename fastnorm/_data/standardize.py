@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from fastnorm import _checks
 from fastnorm._containers import Container, Sample, is_dataset, opened
+from fastnorm._containers.fields import in_order_of
 from fastnorm._containers.matching import common_unit
 from fastnorm._data.operands import holder_of, mask_for, operand, statistic_for
 from fastnorm._data.options import ORDERS, Order, Rescaling, float_type
@@ -169,6 +170,9 @@ def _rescale(
         channel_axis = _checks.axis(channel_axis, "channel_axis", held.values.ndim)
     mean, std = operand(held, mean, "mean"), operand(held, std, "std")
     unit = _unit_of_result(held, mean, std, inverse)
+    only_they_have_labels = mean.is_labelled and std.is_labelled and not held.is_labelled
+    if only_they_have_labels and std.values.shape == mean.values.shape:
+        std = opened(in_order_of(mean, std), "std")
     sample = Sample(held.values, mask_for(held, mask), remainder=held.remainder)
     centre, scale = statistic_for(held, mean, channel_axis), statistic_for(held, std, channel_axis)
     y = holder_of(held).rescale(sample, centre, scale.values, options, target)
@@ -180,8 +184,9 @@ def _unit_of_result(x: Container, mean: Container, std: Container, inverse: bool
         for each in (x, mean, std):
             each.refuse_unit()
         return common_unit([mean, std])
-    for statistic in (mean, std):
-        if statistic.unit != x.unit:
+    of_a_difference = x.unit and x.unit.replace("datetime", "timedelta")
+    for statistic, unit in (mean, x.unit), (std, of_a_difference):
+        if statistic.unit != unit:
             raise ValueError(
                 f"x is in {x.unit or 'no unit'}, but {statistic.name} is in "
                 f"{statistic.unit or 'no unit'}: convert all three to one unit, or to plain numbers"

@@ -126,3 +126,9 @@ def test_polars_needs_neither_pandas_nor_arrow():
         assert z["a"].to_list() == [-1, None, 1]
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_polars_column_may_have_no_name():
+    y = zscore(pl.Series([1, None, 3]))
+    assert (y.name, y.to_list()) == ("", [-1, None, 1])
+    assert lists(zscore(pl.DataFrame({"": [1, 3], "b": [6, 2]}))) == {"": [-1, 1], "b": [1, -1]}

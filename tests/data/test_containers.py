@@ -9,7 +9,7 @@ import pytest
 from numpy import nan
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fastnorm import moments, standardize, unstandardize, zscore
+from fastnorm import Moments, group_moments, moments, mvn, standardize, unstandardize, zscore
 from tests.data.exact import noise
 
 pd = pytest.importorskip("pandas")
@@ -111,6 +111,24 @@ def test_a_mask_for_the_rows_of_a_table():
         assert zscore(x, mask=mask).to_numpy().tolist() == [[-1, -1], [1, 1], [0, 0]]
         assert moments(x, mask=mask).mean.tolist() == [2, 7]
         assert standardize(x, 1, 1, mask=mask)["b"].tolist() == [4, 8, 0]
+
+
+def test_a_column_called_unit_makes_no_quantity():
+    x = pd.DataFrame({"unit": [1.0, 3], "units": [2.0, 6]})
+    assert mvn(x, axis=0, eps=0).tolist() == [[-1, -1], [1, 1]]
+
+
+@pytest.mark.parametrize("holder", [pd.array, pd.Index])
+def test_nullable_integers_keep_their_low_bits_outside_a_table(holder):
+    x = holder([2**62, None, 2**62 + 1], dtype="Int64")
+    assert_array_equal(zscore(x, nan_policy="omit"), [-1, nan, 1])
+
+
+def test_times_are_standardized_by_a_time_and_a_duration():
+    x = pd.Series(np.array(["2020-01-01", "2020-01-03"], "M8[ns]"))
+    assert standardize(x, x.mean(), np.timedelta64(86400 * 10**9, "ns")).tolist() == [-1, 1]
+    with pytest.raises(ValueError, match=r"std is in timedelta64\[D\]"):
+        standardize(x, x.mean(), np.timedelta64(1, "D"))
 
 
 def test_decimals_are_numbers():
@@ -259,6 +277,9 @@ def test_a_quantitys_unit_is_honoured_or_refused(library):
         (lambda: unstandardize([-1, 1], 2 * units.km, 1000 * units.m), "mean is in k"),
         (lambda: moments(x), "x is in k"),
         (lambda: zscore(x, out=x), "out is in k"),
+        (lambda: zscore([x, x.to("m")]), "x is in k"),
+        (lambda: group_moments(x[None], 1), "x is in k"),
+        (lambda: mvn([1, 3], axis=0, moments=Moments(2, 2 * units.km, 1.0)), "mean is in k"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()

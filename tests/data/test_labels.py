@@ -8,7 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fastnorm import Moments, merge_moments, moments, mvn, standardize, unstandardize, zscore
+from fastnorm import (
+    Moments,
+    batch_norm,
+    layer_norm,
+    merge_moments,
+    moments,
+    mvn,
+    standardize,
+    unstandardize,
+    zscore,
+)
 from tests.data.exact import noise
 
 pd, xr, pl, pa = map(pytest.importorskip, ["pandas", "xarray", "polars", "pyarrow"])
@@ -155,6 +165,12 @@ def test_the_statistics_of_rows_are_never_taken_for_the_columns(keepdims):
         standardize(x, one.mean, 1)
 
 
+def test_a_table_less_its_rows_means_is_an_ordinary_table():
+    x = pd.DataFrame(TABLE.to_numpy())
+    x = x.sub(moments(x, axis=1).mean, axis=0)
+    assert_allclose(standardize(x, x.mean(), x.std(ddof=0)), zscore(x))
+
+
 def test_a_series_is_matched_by_label():
     s = pd.Series([1, 2, 100])
     assert moments(s[::-1], mask=s < 50).mean == 1.5
@@ -192,10 +208,25 @@ def test_a_dask_series_is_refused(df):
 def test_a_norm_matches_moments_and_a_mask_to_a_labelled_x(df):
     swapped, fit = df[["pay", "age"]], moments(df)
     assert mvn(swapped, axis=0, moments=fit, eps=0).tolist() == [[-1, -1], [1, 1]]
-    with pytest.raises(ValueError, match="runs along an axis of x that this norm reduces"):
+    with pytest.raises(ValueError, match="runs along the wrong axis of x"):
         mvn(df, axis=1, moments=fit)
     s = pd.Series([1, 2, 100])
     assert mvn(s[::-1], axis=0, mask=s < 50, eps=0).tolist() == [0, 1, -1]
+
+
+def test_a_norm_matches_its_other_inputs_to_a_labelled_x(df):
+    swapped, fit = df[["pay", "age"]], moments(df)
+    y = batch_norm(swapped, running_mean=fit.mean, running_var=fit.var, eps=0)
+    assert_allclose(y, [[-1, -1], [1, 1]])
+    weight = pd.Series({"pay": 100.0, "age": 1.0})
+    assert_allclose(layer_norm(df, weight, weight, eps=0), [[0, 200]] * 2, atol=1e-12)
+    with pytest.raises(ValueError, match="weight lacks x's label 'age'"):
+        layer_norm(df, weight.rename({"age": "height"}))
+
+
+def test_std_is_matched_to_the_mean_where_x_has_no_labels(df):
+    z = standardize(df.to_numpy(), df.mean(), df.std(ddof=0)[::-1], channel_axis=1)
+    assert z.tolist() == [[-1, -1], [1, 1]]
 
 
 def test_an_array_has_no_labels_and_goes_by_position(df):
