@@ -14,9 +14,10 @@ LOW_BITS = 2**11 - 1  # Without these, any of them fits the 53 bits of a float64
 def remainder_of(integers: Any) -> Any:
     """``integers - float64(integers)``, exactly, in float64."""
     array = view(integers, "x")
+    cast = array.library.cast
     with array.library.activate(array.device):
-        low = array.obj & LOW_BITS
-        high, rounded, low = (
-            array.library.cast(part, DType.FLOAT64) for part in (array.obj ^ low, array.obj, low)
-        )
+        bits = cast(array.obj, DType.INT64)  # On CUDA, torch may lack bitwise operators for uint64.
+        low = bits & LOW_BITS
+        high = cast(bits ^ low, array.dtype)
+        high, rounded, low = (cast(part, DType.FLOAT64) for part in (high, array.obj, low))
         return (high - rounded) + low

@@ -310,3 +310,19 @@ def test_the_torch_device_moves_arrays_faithfully(dtype):
     for form in (array.transpose(1, 2, 0), array[:, ::-1, ::2], array[:0], array[0, 0, 1, ...]):
         moved = device.get(device.put(form))
         np.testing.assert_array_equal(moved, in_native_order(form), strict=True)
+
+
+def test_a_uint64_tensor_needs_no_bitwise_operator_of_its_own(monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    def signed_only(operator):
+        def apply(tensor, other):
+            assert tensor.dtype != torch.uint64
+            return operator(tensor, other)
+
+        return apply
+
+    for name in ("__and__", "__xor__"):
+        monkeypatch.setattr(torch.Tensor, name, signed_only(getattr(torch.Tensor, name)))
+    x = torch.tensor([2**64 - 1, 2**64 - 3], dtype=torch.uint64)
+    assert fastnorm.zscore(x).tolist() == [1, -1]
