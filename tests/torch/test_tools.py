@@ -73,7 +73,7 @@ def test_torchs_rebuilders_refuse_to_drop_an_activation():
         nn.SyncBatchNorm.convert_sync_batchnorm(norm)
     with pytest.raises(TypeError, match="would drop this batch norm's activation, 'relu'"):
         nn.utils.fuse_conv_bn_eval(nn.Conv2d(3, 4, 3).eval(), norm)
-    assert norm.eps == 1e-5
+    assert norm.running_var.tolist() == [1] * 4
     assert nn.SyncBatchNorm.convert_sync_batchnorm(fastnorm.torch.BatchNorm2d(4, 0.5)).eps == 0.5
 
 

@@ -59,7 +59,7 @@ def test_an_exported_model_loads_and_takes_other_shapes(strict, training, twin):
     model = every_norm().train(training)
     if twin is converted_twin:
         model[5].momentum = 0.1  # torch cannot export a cumulative average.
-    if training and not strict and torch.__version__ < "2.13":
+    if (training or twin is converted_twin) and not strict and torch.__version__ < "2.13":
         del model[3]  # Those releases cannot export their own instance norm so.
     shapes = [{0: Dim("batch", min=2), 2: Dim("height", min=2)}]
     program = torch.export.export(

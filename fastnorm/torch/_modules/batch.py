@@ -35,28 +35,7 @@ _REBUILDERS = re.compile(
 )
 
 
-class _Eps:
-    """A batch norm's `eps`. Whatever rebuilds the layer must read it, so it can be stopped here."""
-
-    def __get__(self, layer: Any, cls: type | None = None) -> Any:
-        if layer is None:
-            return self
-        if layer.activation is not None and not is_dynamo_compiling():
-            reader = inspect.currentframe().f_back.f_code.co_name  # type: ignore[union-attr]
-            if _REBUILDERS.fullmatch(reader):
-                raise TypeError(
-                    f"{reader} would drop this batch norm's activation, {layer.activation!r}: make "
-                    "that a layer of its own, or to synchronize, use "
-                    "fastnorm.torch.SyncBatchNorm.convert_sync_batchnorm"
-                )
-        return layer.__dict__["eps"]
-
-    def __set__(self, layer: Any, eps: float) -> None:
-        layer.__dict__["eps"] = eps
-
-
 class _BatchNorm(Activated, AnyBatchNorm):
-    eps = _Eps()
     _scripted = scripted(AnyBatchNorm.forward)
 
     def __init__(
@@ -76,6 +55,18 @@ class _BatchNorm(Activated, AnyBatchNorm):
         torchs = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
         super().__init__(*torchs, **unless_default(bias))
         self._fuse(activation, negative_slope)
+
+    def __getattr__(self, name: str) -> Any:
+        # Whatever rebuilds the layer must read this, so it can be stopped here.
+        if name == "running_var" and self.activation is not None and not is_dynamo_compiling():
+            reader = inspect.currentframe().f_back.f_code.co_name  # type: ignore[union-attr]
+            if _REBUILDERS.fullmatch(reader):
+                raise TypeError(
+                    f"{reader} would drop this batch norm's activation, {self.activation!r}: make "
+                    "that a layer of its own, or to synchronize, use "
+                    "fastnorm.torch.SyncBatchNorm.convert_sync_batchnorm"
+                )
+        return super().__getattr__(name)
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalize `input`, leaving out the positions where `mask` is false."""
