@@ -86,9 +86,8 @@ cdef void share_span(Tiling* tiling, Py_ssize_t limit) noexcept nogil:
 cdef bint has_small_samples(const Loops* loops, Py_ssize_t width) noexcept nogil:
     """Whether a tile of the columns family may hold several. Their number must not matter."""
     cdef Py_ssize_t rows = loops.size[<int>ROW], columns = loops.size[<int>GROUP] * width
-    return (
-        1 < rows < 2 * FOLDED_ROWS and 0 < rows * columns <= SMALL_SAMPLE
-        and 2 * columns <= TILE_LIMIT and not loops.weight_stride[<int>SAMPLE]
+    return 1 < rows < 2 * FOLDED_ROWS and 0 < rows * columns <= SMALL_SAMPLE and (
+        2 * columns <= TILE_LIMIT
     )
 
 
@@ -108,7 +107,9 @@ cdef void cut(
 
     if tiling.joins_samples:
         limit = 1  # samples: a power of two, as folded rows are
-        while 2 * limit * groups * width <= min(TILE_LIMIT, SMALL_TILE // rows):
+        while not loops.weight_stride[<int>SAMPLE] and (
+            2 * limit * groups * width <= min(TILE_LIMIT, SMALL_TILE // rows)
+        ):
             limit *= 2
         tiling.span, spans = spans * groups, 1
         tiling.tile_groups, tiling.chunk_rows = limit * groups, rows

@@ -67,6 +67,13 @@ def test_many_small_samples(norm, shape, x, device):
     build(norm, shape, (0, 1, 2), x=source, **options).check(device)
 
 
+def test_a_small_sample_with_weights_of_its_own_has_the_same_bits_alone(device):
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((2, 77, 6), F32), rng.standard_normal((2, 6), F32)
+    alone = fastnorm.instance_norm(x[:1], weight[:1], channel_axis=-1)
+    assert_same_bits(alone, fastnorm.instance_norm(x, weight, channel_axis=-1)[:1])
+
+
 @each("shape", [(2, 70, 300), (3, 2, 40_000), (5, 1100, 256)])
 def test_inference_in_address_order(shape, device):
     build("inference", shape, (0, 1, 2), x=noise(3)).check(device)
