@@ -41,6 +41,7 @@ DIRECTIVES = (
 NUMPY_API = "NPY_1_25_API_VERSION"  # That of 1.26 too, the oldest NumPy that fastnorm runs with.
 WARNINGS = ["-Werror=implicit-function-declaration", "-Wno-unused-function"]
 FLAGS = ["-O3", "-g0"]
+ALWAYS_INLINE = "-DCYTHON_INLINE=inline __attribute__((always_inline))"
 KERNEL_FLAGS = [
     "-ffp-contract=off",  # Every copy of a formula must round alike.
     "-fno-math-errno",
@@ -49,7 +50,7 @@ KERNEL_FLAGS = [
     "-fno-wrapv",  # Python asks for the opposite, which hampers the analysis of loops.
     "-Wno-psabi",  # Vectors wider than the baseline's pass only between inlined functions.
     "-Wno-unused-but-set-variable",  # in the fused variants that leave a step out
-    "-DCYTHON_INLINE=inline __attribute__((always_inline))",
+    ALWAYS_INLINE,
 ]
 DOUBLE = ["-DFASTNORM_DOUBLE"]
 KERNEL_MODULES = {"single": [], "double": DOUBLE, "rescale": DOUBLE, "requantize": []}
@@ -65,6 +66,7 @@ LINK_FLAGS = ["-Wl,--no-as-needed", "-lc"] if sys.platform == "linux" else []
 if os.environ.get("FASTNORM_SANITIZE") == "1":
     SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     FLAGS = ["-O1", "-g1", "-fno-wrapv", *SANITIZERS]
+    KERNEL_FLAGS.remove(ALWAYS_INLINE)  # With it, a kernel takes minutes to instrument.
     LINK_FLAGS += SANITIZERS
 
 

@@ -7,7 +7,6 @@ from fastnorm._elementwise cimport MOST_LOOPS, Loop
 
 cdef enum:
     PATCH_VALUES = 1024  # at most
-    CACHE_LINE = 64
 
 
 cdef struct Patches:

@@ -15,7 +15,7 @@ from fastnorm._cpu.job cimport (
 )
 from fastnorm._cpu.threads cimport threads_for
 from fastnorm._cpu.thresholds cimport (
-    BLOCK_BYTES, BLOCK_FOURS, BLOCK_ROWS, CACHED_BYTES, CUT_BYTES, FAR_BLOCK_ROWS, NARROW_BYTES,
+    BLOCK_BYTES, BLOCK_FOURS, BLOCK_ROWS, CACHED_BYTES, FAR_BLOCK_ROWS, NARROW_BYTES,
     NEAR_BYTES, OVERLAPPED_BYTES, REUSING_ROWS, STREAMED_BYTES,
 )
 
@@ -132,10 +132,8 @@ cdef void plan_work(
     )
     job.fused = can_fuse(job)
     cdef Py_ssize_t row_bytes = job.tiling.width * item_size(output.dtype)
-    if job.fused and job.stream and (<uintptr_t>output.data | row_bytes) % LINE:
-        # Only whole lines can be streamed, and only a pass at a time cuts rows where they begin.
-        job.stream = row_bytes >= CUT_BYTES
-        job.fused = not job.stream
+    if job.fused and (<uintptr_t>output.data | row_bytes) % LINE:
+        job.stream = False  # Only whole lines can be streamed, and a fused loop cuts no row.
     work.partials = 4 if call.dy.data else 3
     work.tasks = job.tiling.tiles
     work.tables = work.task_table_step = work.chunk_table_step = 0

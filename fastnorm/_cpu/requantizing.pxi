@@ -6,11 +6,11 @@ from libc.stdint cimport uint8_t
 from fastnorm._call cimport CHANNEL, GROUP, ROW, RUN, SAMPLE, UINT8, Call
 from fastnorm._cpu.requantizing cimport Requantizing
 from fastnorm._cpu.threads cimport parallel_for, threads_for
+from fastnorm._cpu.thresholds cimport FOLDED_BELOW
 from fastnorm._elementwise cimport Calibration
 
 cdef enum:
     WHOLE_VECTORS = 16  # so many of any length are whole vectors
-    FOLDED_BELOW = 64  # values in a row
 
 
 cdef void fold_factors(Requantizing* r) noexcept nogil:

@@ -3,7 +3,8 @@
 
 from libc.stdlib cimport labs
 
-from fastnorm._cpu.patches cimport CACHE_LINE, PATCH_VALUES, Patches, is_dense
+from fastnorm._cpu.job cimport LINE
+from fastnorm._cpu.patches cimport PATCH_VALUES, Patches, is_dense
 from fastnorm._cpu.threads cimport parallel_for, threads_for
 from fastnorm._cpu.thresholds cimport SHORT_LOOP, STREAMED_BYTES, TRANSPOSED_STRETCH
 from fastnorm._elementwise cimport MEAN, OPERANDS, SCALE, Loop, StridedCall, X, Y
@@ -35,7 +36,7 @@ cdef void arrange_patches(Patches* patches, const Loop* loops, int count) noexce
     for level in range(1, count):
         if 0 < labs(loops[level].step[X]) < labs(loops[nearest].step[X]):
             nearest = level
-    if nearest and labs(patches.line.step[X]) >= CACHE_LINE:
+    if nearest and labs(patches.line.step[X]) >= LINE:
         patches.stretch = min(patches.stretch, TRANSPOSED_STRETCH)
     patches.outer[0], patches.rank, patches.along = loops[nearest], 1, nearest != 0
     for level in range(count):

@@ -62,6 +62,10 @@ cdef enum:
     # Lines of x that must stay cached. At a stride of 4 KiB, 1,024 take 1.6 times as long (Zen 5).
     TRANSPOSED_STRETCH = 64
 
+# Requantizing
+cdef enum:
+    FOLDED_BELOW = 64  # values in a row: four of the widest vectors. Not measured.
+
 # Working memory
 cdef enum:
     KEPT_BYTES = 4 << 20  # enough for 16 threads. Only the pages that are touched cost anything.

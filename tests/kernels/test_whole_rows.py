@@ -49,6 +49,24 @@ def test_a_hard_row_late_in_a_tile(norm, length, trouble, device):
     assert_same_bits(result.dx[others], plain.dx[others])
 
 
+@pytest.mark.large
+def test_a_large_unaligned_output_has_the_bits_of_one_in_place(device):
+    problem = rows_of("layer", 2200, 1000)
+    dy = problem.dy.copy()
+    dy[21, 0] = np.nan
+    problem = problem.but(dy=dy)
+    problem.run(device).assert_same_bits(problem.run(device, "in_place"), ["dweight", "dbias"])
+
+
+def test_zeros_keep_their_signs_beside_an_extreme_row(device):
+    problem = rows_of("rms", 8, 40)
+    x, dy = problem.x.copy(), problem.dy.copy()
+    x[:, :9], dy[:, :9] = -0.0, 0
+    plain = problem.but(x=x.copy(), dy=dy).run(device)
+    x[7] *= 1e25
+    assert_same_bits(problem.but(x=x, dy=dy).run(device).dx[:7], plain.dx[:7])
+
+
 @each("absent", ["weight", "bias"])
 @each("parameter_type", FLOATS)
 def test_parameters_that_need_a_copy(absent, parameter_type, device):

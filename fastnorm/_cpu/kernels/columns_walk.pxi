@@ -223,7 +223,7 @@ cdef void walk_columns(Walk* walk, const Piece* piece) noexcept nogil:
     walk.samples = 1
     if piece.groups > loops.size[<int>GROUP]:
         walk.samples = piece.groups // loops.size[<int>GROUP]
-        weights.columns = row_step.at
+        weights.columns = next_row.at
         weights.weight_repeat = min(weights.weight_repeat, weights.columns)
         while weights.fold < walk.samples:
             weights.fold *= 2

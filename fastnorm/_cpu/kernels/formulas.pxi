@@ -60,7 +60,9 @@ cdef inline void add_deviations(
 
 
 cdef inline vec standardized(const Terms* terms, const Coefficients* c, vec x) noexcept nogil:
-    return multiply_add(x - c.head, c.rstd, c.shift) if terms.centred else x * c.rstd
+    if terms.centred:
+        return multiply_add(x - c.head, c.rstd, c.shift)
+    return multiply_add(x, c.rstd, splat(0))  # A zero then has the same sign either way.
 
 
 cdef inline void fold_weight(Coefficients* c) noexcept nogil:

@@ -16,12 +16,13 @@ from fastnorm._call cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32,
     UINT64,
 )
+from fastnorm._cpu.job cimport LINE
 from fastnorm._cpu.kernels.simd cimport (
     LANES, finish_streaming, load, load_bfloat16, load_float16, load_float32, load_int16,
     load_uint16, multiply_add, real, splat, store, store_bfloat16, store_float16,
     store_float32, vec,
 )
-from fastnorm._cpu.patches cimport CACHE_LINE, PATCH_VALUES, Patches, is_dense
+from fastnorm._cpu.patches cimport PATCH_VALUES, Patches, is_dense
 from fastnorm._elementwise cimport MEAN, MOST_LOOPS, OPERANDS, SCALE, Loop, X, Y
 
 
@@ -286,7 +287,7 @@ cdef void run_patches(void* context, Py_ssize_t start, Py_ssize_t stop, int thre
         if not dense_y:
             p.y = <char*>y_buffer.values
         elif r.streams:  # whole cache lines only
-            p.streams = (<uintptr_t>p.y | <uintptr_t>(p.count * r.item[Y])) % CACHE_LINE == 0
+            p.streams = (<uintptr_t>p.y | <uintptr_t>(p.count * r.item[Y])) % LINE == 0
         if r.data[MEAN]:
             find_factors(&means, r, MEAN, at[MEAN], length)
             find_factors(&scales, r, SCALE, at[SCALE], length)

@@ -40,7 +40,7 @@ cdef inline Py_ssize_t forward_rows(
     cdef Py_ssize_t length = hand.length, start = 0, stop, row
     cdef Flow flow = start_flow(form, <Apply*>NULL, writing, job.stream)
     cdef four count = four_of(length), share = four_of(1.0 / length), tiny = four_of(tiny_var(job))
-    cdef Divisor divisor = divisor_for(&job.call, count)
+    cdef Spread spread = spread_for(&job.call, count)
     cdef FourSums[BLOCK_FOURS] sums
     cdef four pivot, rstd
     cdef Verdict verdict
@@ -65,7 +65,7 @@ cdef inline Py_ssize_t forward_rows(
                 if not settle_apart(summing, rows[0], row, tile):
                     return start
                 continue
-            rstd = four_of(1) / spread_of(&divisor, verdict.var)
+            rstd = four_of(1) / divisor_of(&spread, verdict.var)
             round_four(rounded, row, verdict.mean, rstd)
             store_four(tile.count + row, count)
             store_four(tile.mean + row, verdict.mean)

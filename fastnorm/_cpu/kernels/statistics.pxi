@@ -180,28 +180,29 @@ cdef bint measure(const Job* job, const Piece* piece, Tile* tile, const Sink* si
 
 
 # What rstd divides by: sqrt(var * factor + inside) + outside.
-cdef struct Divisor:
+cdef struct Spread:
     four factor, inside, outside
 
 
-cdef inline Divisor divisor_for(const Call* call, four count) noexcept nogil:
+cdef inline Spread spread_for(const Call* call, four count) noexcept nogil:
     cdef four ddof = four_of(call.ddof), factor = four_of(1), eps = four_of(call.eps)
     if call.ddof:
         factor = pick(below(ddof, count), count / (count - ddof), four_of(NAN))
     if call.scaling == INSIDE_SQRT:
-        return Divisor(factor, eps, four_of(0))
-    return Divisor(factor, four_of(0), eps)
+        return Spread(factor, eps, four_of(0))
+    return Spread(factor, four_of(0), eps)
 
 
-cdef inline four spread_of(const Divisor* divisor, four var) noexcept nogil:
-    return root(var * divisor.factor + divisor.inside) + divisor.outside
+cdef inline four divisor_of(const Spread* spread, four var) noexcept nogil:
+    return root(var * spread.factor + spread.inside) + spread.outside
 
 
 cdef inline four rstd_of(const Call* call, four var, four count) noexcept nogil:
     if call.scaling == UNSCALED:
         return four_of(1)
-    cdef Divisor terms = divisor_for(call, count)
-    cdef four zero = four_of(0), divisor = spread_of(&terms, var), rstd = four_of(1) / divisor, lost
+    cdef Spread terms = spread_for(call, count)
+    cdef four zero = four_of(0), divisor = divisor_of(&terms, var), lost
+    cdef four rstd = four_of(1) / divisor
     var = var * terms.factor
 
     # A variance that float64 could not hold gives NaN, unless eps hides it or it is a running one.
