@@ -135,6 +135,19 @@ def test_torchs_functions_keep_only_their_input(name, dtype, layout, place):
     assert_same(grad(loss, leaves), grad(run(), leaves))
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 3, 6), (2, 4, 1, 6), (2, 1, 3, 6)])
+@pytest.mark.parametrize(
+    "strides", [(72, 1, 24, 4), (4, 1, 24, 4), (144, 1, 48, 8), (0, 1, 24, 4), (72, 1, 0, 4)]
+)
+def test_a_norm_that_is_repeated_from_a_copy_keeps_its_layout(shape, strides):
+    leaf = torch.randn(300, dtype=torch.bfloat16, requires_grad=True)
+
+    def run():
+        return grad(consume(theirs.rms_norm(leaf.as_strided(shape, strides), [6])), leaf)
+
+    assert_same(recompute()(run)(), run())
+
+
 @pytest.mark.parametrize("norm", [nn.InstanceNorm2d(4), nn.RMSNorm(5, dtype=torch.bfloat16)])
 def test_an_input_that_torch_does_not_keep_may_still_be_overwritten(norm):
     leaf = torch.randn(SHAPE, dtype=torch.bfloat16, requires_grad=True)

@@ -19,6 +19,10 @@ def place_of(tensor: Tensor) -> Place:
     return tensor.shape, tensor.stride(), int(tensor.storage_offset())
 
 
+def copied(strides: tuple[int, ...], dtype: torch.dtype, x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, strides, dtype=dtype).copy_(x)
+
+
 class Saved:
     """What autograd holds in a tensor's stead. It leaves the hooks to notice a write in place."""
 
@@ -94,7 +98,8 @@ class Recipe:
         source: Recipe | None = None,
     ) -> None:
         self.make, self.inputs, self.source = make, inputs, source
-        self.dtype, self.checksum = tensor.dtype, checksum(tensor.untyped_storage())
+        self.dtype, self.strides = tensor.dtype, tensor.stride()
+        self.checksum = checksum(tensor.untyped_storage())
         self.owner = weakref.ref(owner)
         self.value: Saved | None = None
         self.uses = self.used = 0
@@ -125,6 +130,8 @@ class Recipe:
         held = self.value
         # A custom backward may have used it for scratch.
         value = held.tensor if held is not None and held.is_intact() else self.make()
+        if value.stride() != self.strides:  # A norm may lay out the result of a copy otherwise.
+            value = copied(self.strides, self.dtype, value)
         self.used = (self.used + 1) % self.uses
         self.value = Saved(value) if self.used else None
         return value

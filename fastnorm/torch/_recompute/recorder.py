@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from fastnorm.torch import _context, _internals
 from fastnorm.torch._internals import outside_torch_function
-from fastnorm.torch._recompute.recipes import Input, Recipe, Saved, place_of
+from fastnorm.torch._recompute.recipes import Input, Recipe, Saved, copied, place_of
 
 _NORMS = {
     getattr(space, f"{kind}_norm")
@@ -156,7 +156,7 @@ class Recorder(_context.Transparent):
         if not (_has_memory(copy) and copy.shape == x.shape and copy.device == x.device):
             return None
         source = None if _share_memory(x, copy) or not _fills(copy) else self._recipe_of(x)
-        return source and source.then(partial(_copied, copy.stride(), copy.dtype), x, copy)
+        return source and source.then(partial(copied, copy.stride(), copy.dtype), x, copy)
 
     def _norm(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         (y, saved), x = self.saving(function, *arguments, **keywords), arguments[0]
@@ -173,7 +173,7 @@ class Recorder(_context.Transparent):
             }
             if not any(_share_memory(tensor, x) for tensor in large.values()):
                 # Instance and RMS norm may save a copy of x, and leave x itself free to change.
-                copies = (tensor.reshape(x.shape) for tensor in large.values())
+                copies = (_shaped_like(x, tensor) for tensor in large.values())
                 x = next((copy for copy in copies if torch.equal(copy, x.detach())), x)
             recipe = self.remember(y, saved, repeat, x)
             # RMS norm is written in steps, and saves what it has yet to multiply by the weight.
@@ -251,8 +251,9 @@ def _call_on(function: Callable[..., Tensor], inputs: list[Input]) -> Tensor:
     return function(*(each.get() for each in inputs))
 
 
-def _copied(strides: tuple[int, ...], dtype: torch.dtype, x: Tensor) -> Tensor:
-    return x.new_empty_strided(x.shape, strides, dtype=dtype).copy_(x)
+def _shaped_like(x: Tensor, tensor: Tensor) -> Tensor:
+    """Even an idle reshape changes the stride of an axis of size 1, and with it a norm's layout."""
+    return tensor if tensor.shape == x.shape else tensor.reshape(x.shape)
 
 
 def _has_memory(value: Any) -> bool:
