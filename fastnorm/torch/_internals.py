@@ -6,6 +6,7 @@ equal costs more than a small norm does.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,7 @@ CHECKS = ("_check_input_dim", "_get_no_batch_dim")
 # The dicts in which a layer keeps its tensors and children.
 MEMBERS = ("_parameters", "_buffers", "_modules")
 REPLICATE = "_replicate_for_data_parallel"
+_CALL = nn.Module._call_impl.__code__
 
 
 def opts_out(cls: Any) -> bool:
@@ -113,6 +115,14 @@ def member(layer: Any, name: str) -> Any:
         if name in own:
             return own[name]
     return getattr(layer, name)
+
+
+def called_layer() -> nn.Module | None:
+    """The innermost layer whose `__call__` is under way in this thread."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _CALL:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
 
 
 def check_rank(layer: Any, x: Tensor) -> None:

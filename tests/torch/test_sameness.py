@@ -4,6 +4,8 @@ import copy
 import gc
 import inspect
 import pickle
+import subprocess
+import sys
 import warnings
 import weakref
 from contextlib import nullcontext
@@ -199,9 +201,97 @@ def replicated(layer):
     return replica
 
 
+def cloned(layer):
+    """As learn2learn does."""
+    clone = object.__new__(type(layer))
+    clone.__dict__ = vars(layer) | {"_parameters": dict(layer._parameters)}
+    return clone
+
+
+@pytest.mark.parametrize("fate", ["kept", "reverted", "dropped"])
+@pytest.mark.parametrize("has_hook", [False, True])
+@pytest.mark.parametrize("cls", [nn.BatchNorm2d, Llama])
+def test_a_copy_of_the_dict_computes_with_its_own_parameters(cls, has_hook, fate):
+    plain, x = randomized(cls(4)), torch.randn(SQUARE)
+    fast = converted_twin(plain)
+    if has_hook:
+        fast.register_forward_hook(lambda *_: None)
+    clones, weight = [cloned(plain), cloned(fast)], torch.randn(4, requires_grad=True)
+    for clone in clones:
+        clone._parameters["weight"] = weight
+    assert_close(fast(x), plain(x))
+    if fate == "reverted":
+        revert(fast)
+    elif fate == "dropped":
+        del fast
+    results = [clone(x) for clone in clones]
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(y.sin().sum(), weight) for y in results))
+
+
+@pytest.mark.parametrize("swap", [convert, revert])
+def test_a_copy_of_the_dict_is_converted_or_reverted_alone(swap):
+    layer, x = convert(nn.LayerNorm(4)), torch.randn(SQUARE)
+    clone = cloned(layer)
+    clone.weight = nn.Parameter(2 * layer.weight)
+    assert_close(copy.deepcopy(swap(clone)).forward(x), 2 * layer(x))
+    assert (runs_on_fastnorm(layer, x), runs_on_fastnorm(clone, x)) == (True, swap is convert)
+
+
+@pytest.mark.parametrize("cls", [nn.LayerNorm, Llama])
+def test_a_plain_attribute_hides_a_parameter(cls):
+    layer, x = convert(cls(4)), torch.randn(SQUARE)
+    before = layer(x)
+    vars(layer)["weight"] = 2 * layer.weight
+    assert_close(layer(x), 2 * before)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("momentum", (0.1, 0.9)), ("eps", (1e-5, 1.0)), ("training", (True, False))],
+)
+def test_a_subclass_may_compute_a_setting(name, values):
+    class Scheduled(nn.BatchNorm2d):
+        pass
+
+    setattr(Scheduled, name, property(lambda _: value, lambda *_: None))
+    value, x = values[0], torch.randn(SQUARE)
+    plain, fast = Scheduled(4), convert(Scheduled(4))
+    for value in values:  # noqa: B007
+        assert_close((fast(x), fast.running_mean), (plain(x), plain.running_mean))
+
+
+def test_a_subclass_may_stop_a_parameters_gradient():
+    class Fixed(nn.LayerNorm):
+        def __getattr__(self, name):
+            value = super().__getattr__(name)
+            return value.detach() if name == "weight" else value
+
+    layer = convert(Fixed(4))
+    layer(torch.randn(SQUARE)).sum().backward()
+    assert [each.grad is None for each in layer.parameters()] == [True, False]
+
+
+def test_a_patch_before_the_import_and_a_call_after_the_main_thread():
+    script = """
+import threading, torch
+calls, original = [], torch.nn.functional.layer_norm
+torch.nn.functional.layer_norm = lambda x, *rest: calls.append(len(x)) or original(x, *rest)
+from fastnorm.torch import convert
+convert(torch.nn.LayerNorm(4))(torch.randn(9, 4))
+layer = convert(torch.nn.GroupNorm(2, 4))
+def serve():
+    threading.main_thread().join()
+    print(calls, list(layer(torch.randn(9, 4)).shape))
+threading.Thread(target=serve).start()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "[9] [9, 4]\n", result.stderr
+
+
 @pytest.mark.parametrize(
     "duplicate",
-    [copy.copy, copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer)), replicated],
+    [copy.copy, copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer)), replicated, cloned],
 )
 @pytest.mark.parametrize("cls", [nn.LayerNorm, EitherLayout])
 def test_a_copy_is_converted_and_follows_its_own_state(cls, duplicate):

@@ -6,6 +6,7 @@ trace it. A call goes to torch if torch might refuse it, or lay its result out i
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,14 +19,19 @@ from torch.overrides import TorchFunctionMode
 
 from fastnorm.torch import _context, _internals
 from fastnorm.torch._arguments import autocast, autocast_rms, rms_eps, running_statistics
+from fastnorm.torch._convert.classes import is_torchs
 from fastnorm.torch._routes import normalize
 from fastnorm.torch._spec import Spec, dense_strides
 
 _NAMES = ("batch_norm", "instance_norm", "group_norm", "layer_norm", "rms_norm")
 _METHODS = {getattr(functional, name): name for name in _NAMES}
 # (space, name, function) for what a norm of torch's passes through, unless someone patches it.
+# The function is None if someone already has.
 UNPATCHED = [
-    (space, name, getattr(space, name)) for space in (functional, torch) for name in _NAMES
+    (space, name, found if inspect.isbuiltin(found) or is_torchs(found) else None)
+    for space in (functional, torch)
+    for name in _NAMES
+    for found in [getattr(space, name)]
 ]
 _HALVES = (torch.float16, torch.bfloat16)
 

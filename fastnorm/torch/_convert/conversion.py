@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import warnings
 import weakref
 from functools import lru_cache, partial, update_wrapper
@@ -18,7 +19,7 @@ from fastnorm.torch._convert.forms import Form
 from fastnorm.torch._convert.plans import Plan, Planner
 from fastnorm.torch._executors.distributed import group_name
 from fastnorm.torch._executors.eager import is_unwatched
-from fastnorm.torch._internals import REPLICATE, despite_side_effects
+from fastnorm.torch._internals import REPLICATE, called_layer, despite_side_effects
 from fastnorm.torch._modules import fx
 
 _KEY = "__fastnorm__"  # TorchScript passes over such a name.
@@ -32,6 +33,7 @@ class Conversion:
     """
 
     is_compiling = staticmethod(is_dynamo_compiling)
+    count_references = staticmethod(sys.getrefcount)
 
     def __init__(self, layer: nn.Module) -> None:
         self.cls, self.state = type(layer), vars(layer)
@@ -54,11 +56,26 @@ class Conversion:
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         # `_disguised` gives this code other globals, so it must use none.
-        if not self.is_compiling() and self.form is not None:
-            y = self.form.run(self.reference() or self.layer(), inputs, keywords)
-            if y is not None:
-                return y
+        if not self.is_compiling():
+            # Only this call and the `__dict__` refer to that method, until the dict is copied.
+            is_shared = self.count_references(self.state.get("__prepare_scriptable__")) > 2
+            if is_shared and (clone := self.called_clone()) is not None:
+                return self.hand_over(clone).forward(*inputs, **keywords)
+            if self.form is not None:
+                y = self.form.run(self.reference() or self.layer(), inputs, keywords)
+                if y is not None:
+                    return y
         return self.in_general(inputs, keywords)
+
+    def called_clone(self) -> nn.Module | None:
+        """The layer that is being called, if it has this `forward` from a copy of the `__dict__`.
+
+        Meta-learning libraries clone layers in that way, and then replace their parameters.
+        """
+        layer = called_layer()
+        if layer is None or vars(layer) is vars(self.layer()):
+            return None
+        return layer if getattr(vars(layer).get("forward"), "__self__", None) is self else None
 
     def in_general(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """The layer's own `forward`, with the kernels beneath it where they may be."""
@@ -106,13 +123,16 @@ class Conversion:
 
     def replicate(self) -> nn.Module:
         layer = self.layer()
-        replica: nn.Module = getattr(type(layer), REPLICATE)(layer)
-        _uninstall(vars(replica))
-        if not is_wrapped(replica):
-            vars(adopt(replica, self.synchronizes)).update(
+        return self.hand_over(getattr(type(layer), REPLICATE)(layer))
+
+    def hand_over(self, clone: nn.Module) -> nn.Module:
+        """Give methods of its own to a layer that has a copy of this one's `__dict__`."""
+        _uninstall(vars(clone))
+        if self.is_active and not is_wrapped(clone):
+            vars(adopt(clone, self.synchronizes)).update(
                 form=self.form, is_planned=self.is_planned, goes_beneath=self.goes_beneath
             )
-        return replica
+        return clone
 
     def prepare_scriptable(self) -> Any:
         """TorchScript compiles the class's own `forward`, which `_disguised` shows it."""
@@ -136,7 +156,13 @@ def _disguised(own: Any) -> Any:
 
 
 def conversion_of(layer: nn.Module) -> Conversion | None:
-    return vars(layer).get(_KEY) if "forward" in vars(layer) else None
+    return _own_conversion(layer) if "forward" in vars(layer) else None
+
+
+def _own_conversion(layer: nn.Module) -> Conversion | None:
+    """Not that of another layer, whose `__dict__` this one has copied."""
+    found: Conversion | None = vars(layer).get(_KEY)
+    return found if found is not None and vars(found.layer()) is vars(layer) else None
 
 
 def is_wrapped(layer: nn.Module) -> bool:
@@ -164,7 +190,7 @@ def rebuild(make: Any, arguments: tuple[Any, ...], synchronizes: bool) -> nn.Mod
 
 def release(layer: nn.Module) -> None:
     """Undo `adopt`. A wrapper that holds the `forward` now reaches the class's own through it."""
-    if (conversion := vars(layer).get(_KEY)) is not None:
+    if (conversion := _own_conversion(layer)) is not None:
         conversion.form, conversion.is_active, conversion.synchronizes = None, False, False
     _uninstall(vars(layer))
 

@@ -33,12 +33,13 @@ cdef tuple MEMBERS = _internals.MEMBERS
 
 
 cpdef member(dict own, name):
-    """A tensor or child of the layer whose `__dict__` this is. Pruning makes a plain attribute."""
+    """A tensor or child of the layer whose `__dict__` this is. A plain attribute hides the rest."""
+    found = own.get(name, missing)
     for holder in MEMBERS:
-        found = (<object>own[holder]).get(name, missing)
         if found is not missing:
-            return found
-    return own.get(name, missing)
+            break
+        found = (<object>own[holder]).get(name, missing)
+    return found
 
 
 @cython.final
@@ -174,7 +175,7 @@ cdef class Entry:
             else:
                 for i in range(array.rank):
                     add(&key, array.sizes[i])
-        add(&key, bool(own["training"]))
+        add(&key, bool(own.get("training")))
 
         text = PyBytes_FromStringAndSize(<char*>key.items, key.length * sizeof(Py_ssize_t))
         case = self.cases.get(text, missing)

@@ -21,6 +21,10 @@ _TORCHS_SETTINGS = (
     *("eps", "momentum", "affine", "track_running_stats"),
     *("num_features", "num_groups", "normalized_shape"),
 )
+_TORCHS_ATTRIBUTES = (
+    *(*_TORCHS_SETTINGS, "training"),
+    *("weight", "bias", *RUNNING, "num_batches_tracked"),
+)
 # Only a layer that has no weight to fix its width can meet more. The rest go the general way.
 _MOST_CASES = 256
 
@@ -120,6 +124,14 @@ def _blank(tensor: Tensor) -> Blank:
     return Blank(tuple(tensor.shape), strides, tensor.dtype, tensor.device, is_followed)
 
 
+def _computes_attributes(cls: Any) -> bool:
+    """Whether torch's `forward` may read, as from a property, what the `__dict__` does not show."""
+    return any(hasattr(cls, name) for name in _TORCHS_ATTRIBUTES) or any(
+        getattr(cls, name) is not getattr(nn.Module, name)
+        for name in ("__getattr__", "__getattribute__")
+    )
+
+
 def of_torchs(layer: Any, base: classes.Layer) -> Form | None:
     """The form of one of torch's layers, or None if all its calls must go the general way."""
     kind, cls = classes.KINDS[base], type(layer)
@@ -127,6 +139,7 @@ def of_torchs(layer: Any, base: classes.Layer) -> Form | None:
         base is nn.SyncBatchNorm
         or (kind == "instance_norm" and layer.running_mean is not None)
         or not all(is_setting(vars(layer).get(name)) for name in _TORCHS_SETTINGS)
+        or _computes_attributes(cls)
         or any(name in vars(layer) for name in (*_internals.COMPUTATION[1:], *_internals.CHECKS))
         or not all(classes.is_torchs(getattr(cls, n)) for n in _internals.CHECKS if hasattr(cls, n))
     ):

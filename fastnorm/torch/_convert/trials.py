@@ -29,7 +29,11 @@ Result = TypeVar("Result")
 def in_isolation(function: Callable[..., Result], *arguments: Any) -> Result:
     """A new thread is free of the caller's modes, hooks, autocast, grad mode and profiler."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
+        try:
+            futures = [pool.submit(function, *arguments)]
+        except RuntimeError as error:  # The main thread has ended, say, and others work on.
+            raise Unknown(f"it could not be tried: {error}") from None
+        return futures.pop().result()  # An error would hold this frame, and the frame the error.
 
 
 class Blank(NamedTuple):
