@@ -15,8 +15,8 @@ READ = [
     ("xarray", ("DataArray", "Variable"), "xarray", "Xarray"),
     ("polars", ("DataFrame", "Series"), "polars", "Polars"),
     ("pyarrow", ("Table", "RecordBatch", "ChunkedArray", "Array"), "arrow", "Arrow"),
-    ("numpy.ma", ("MaskedArray",), "masked", "Masked"),
-    ("torch", ("Tensor",), "tensors", "Tensor"),
+    ("numpy.ma", ("MaskedArray",), "masked", "MaskedContainer"),
+    ("torch", ("Tensor",), "tensors", "TensorContainer"),
 ]
 # A library and its classes, then what to pass in their place.
 REFUSED = [

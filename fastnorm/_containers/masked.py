@@ -12,7 +12,7 @@ from fastnorm._arrays.rounding import WIDE_INTEGERS, remainder_of
 from fastnorm._containers.base import Container, Sample, with_valid
 
 
-class Masked(Container):
+class MaskedContainer(Container):
     def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
         self.obj, self.name = obj, name
         self.values = self.array_in(ma.getdata(obj))

@@ -10,7 +10,7 @@ from fastnorm._arrays import view
 from fastnorm._containers.base import Container
 
 
-class Tensor(Container):
+class TensorContainer(Container):
     def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
         self.obj, self.name, self.values = obj, name, view(obj, name).obj
 

@@ -35,7 +35,7 @@ BlockId = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Part:
+class Findings:
     """What the first pass found in some chunks."""
 
     summary: Anchored
@@ -44,7 +44,7 @@ class Part:
 
 
 sizeof.register(Moments, lambda found: found.nbytes)
-sizeof.register(Part, lambda part: part.summary.found.nbytes + sizeof(part.summary.anchor))
+sizeof.register(Findings, lambda part: part.summary.found.nbytes + sizeof(part.summary.anchor))
 
 
 def moments(sample: Sample, axes: Axes) -> Moments:
@@ -138,13 +138,13 @@ def _measure(
     x: Any,
     mask: Any,
     block_id: BlockId = (),
-) -> Part:
+) -> Findings:
     sample = opened(x, "x").sample(_operand(x, mask, "mask", cuts), nan_policy)
     if nan_policy == "raise":
         plain.refuse_nan(sample, axes)
     is_float64 = view(sample.values, "x").float_type == DType.FLOAT64
     checksums = {block_id: _checksum(x, mask)} if is_read_again else {}
-    return Part(summary(sample, axes), is_float64, checksums)
+    return Findings(summary(sample, axes), is_float64, checksums)
 
 
 def _merge(parts: Any, axis: Any = None, keepdims: Any = None, computing_meta: bool = False) -> Any:
@@ -156,10 +156,10 @@ def _merge(parts: Any, axis: Any = None, keepdims: Any = None, computing_meta: b
     is_float64 = parts[0].is_float64
     checksums = {block: value for part in parts for block, value in part.checksums.items()}
     whole = merged_summaries([part.summary for part in parts], is_float64)
-    return Part(whole, is_float64, checksums)
+    return Findings(whole, is_float64, checksums)
 
 
-def _field(name: str, axes: Axes, part: Part) -> Any:
+def _field(name: str, axes: Axes, part: Findings) -> Any:
     found = undefined_where_empty(part.summary.moved(Anchor()))
     return numpy.expand_dims(getattr(found, name), axes)
 
@@ -170,7 +170,7 @@ def _score(
     cuts: dict[str, Axes],
     x: Any,
     mask: Any,
-    whole: Part | None,
+    whole: Findings | None,
     block_id: BlockId = (),
 ) -> Any:
     chunk = opened(x, "x")
@@ -212,7 +212,7 @@ def _checksum(*chunks: Any) -> int:
 
 
 def _first_pass(x: Any, mask: Any, axes: Axes, nan_policy: str, is_read_again: bool) -> Any:
-    """An array of x's rank with one block along each of `axes`. A block is a Part."""
+    """An array of x's rank with one block along each of `axes`. A block is a Findings."""
     meta = numpy.empty((0,) * x.ndim, object)
     work = partial(_measure, nan_policy, axes, _cuts(mask=mask), is_read_again)
     parts = da.map_blocks(work, x, mask, meta=meta)

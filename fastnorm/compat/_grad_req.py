@@ -9,7 +9,7 @@ from fastnorm import _checks
 from fastnorm._arrays import View
 from fastnorm._codes import DType
 from fastnorm._results import Stats
-from fastnorm.compat._operator import Operator
+from fastnorm.compat._operator import OperatorData
 
 if TYPE_CHECKING:
     from fastnorm._core import Norm
@@ -26,7 +26,7 @@ class Gradients:
     """Where the gradients of data, gamma and beta go."""
 
     def __init__(
-        self, op: Operator, grad_req: object, grads: object, gamma: Any, beta: Any
+        self, op: OperatorData, grad_req: object, grads: object, gamma: Any, beta: Any
     ) -> None:
         """`beta` is None if the operator's backward does not take it."""
         modes = (

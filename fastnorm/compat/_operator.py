@@ -8,7 +8,7 @@ from fastnorm._arrays import Arithmetic, Shape, View
 from fastnorm._codes import DType
 
 
-class Operator(Arithmetic):
+class OperatorData(Arithmetic):
     def __init__(self, data: object, name: str, least_rank: int) -> None:
         super().__init__(data, name)
         self.shape = shape = self.x.shape

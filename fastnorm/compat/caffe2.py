@@ -16,7 +16,7 @@ from fastnorm import _checks, _core
 from fastnorm._codes import DType
 from fastnorm._results import GradSums, Moments, Stats
 from fastnorm.compat._docstrings import documented
-from fastnorm.compat._operator import Operator
+from fastnorm.compat._operator import OperatorData
 
 __all__ = [
     "channel_backprop_stats",
@@ -245,7 +245,7 @@ def channel_backprop_stats(
     return scale_grad, bias_grad
 
 
-class _Batch(Operator):
+class _Batch(OperatorData):
     def __init__(self, data: object, name: str, order: object, num_batches: object = 1) -> None:
         super().__init__(data, name, least_rank=2)
         shape = self.shape

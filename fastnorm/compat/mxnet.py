@@ -16,7 +16,7 @@ from fastnorm._codes import DType
 from fastnorm._results import Stats
 from fastnorm.compat._docstrings import documented
 from fastnorm.compat._grad_req import Buffers, Gradients, GradReq
-from fastnorm.compat._operator import Operator
+from fastnorm.compat._operator import OperatorData
 
 __all__ = [
     "batch_norm",
@@ -248,7 +248,7 @@ def quantized_batch_norm(
     return output, op.single(low), op.single(high)
 
 
-class _GroupNorm(Operator):
+class _GroupNorm(OperatorData):
     def __init__(self, data: Any, gamma: Any, groups: Any, eps: Any, output_mean_var: Any) -> None:
         super().__init__(data, "data", least_rank=3)
         _flags(output_mean_var=output_mean_var)
@@ -273,7 +273,7 @@ class _GroupNorm(Operator):
             return self.library.xp.broadcast_to(vector[:, None], self.split).reshape(self.shape[1])
 
 
-class _BatchNorm(Operator):
+class _BatchNorm(OperatorData):
     def __init__(self, data: Any, axis: Any, eps: Any, momentum: Any) -> None:
         super().__init__(data, "data", least_rank=1)
         self.axis = _checks.axis(axis, "axis", len(self.shape))

@@ -10,7 +10,7 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from fastnorm._arrays.views cimport View, view_of_tensor
 from fastnorm._call cimport FLOAT64
 from fastnorm._core.request cimport find_memory_order
-from fastnorm.torch._executors.eager cimport Pass, is_unwatched
+from fastnorm.torch._executors.eager cimport EagerCall, is_unwatched
 
 import torch
 
@@ -196,7 +196,7 @@ cdef class Entry:
         return y if case.narrow is None else y.to(case.narrow)
 
     cdef compute(self, layer, Case case, View source, list views, bint records, bint is_watched):
-        cdef Pass call = Pass.__new__(Pass)
+        cdef EagerCall call = EagerCall.__new__(EagerCall)
         call.spec, call.x, call.weight, call.bias = case.spec, source, views[0], views[1]
         x, weight, bias = source.obj, tensor_of(views[0]), tensor_of(views[1])
         if case.order is not None:

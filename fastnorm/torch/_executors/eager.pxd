@@ -3,7 +3,7 @@ cimport cython
 
 @cython.final
 @cython.no_gc
-cdef class Pass:
+cdef class EagerCall:
     cdef object spec, mask, running
     cdef object x, weight, bias  # the tensors, or their views if the caller has read them
     cdef object stats, moments  # what forward found

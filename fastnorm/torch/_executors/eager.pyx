@@ -67,7 +67,7 @@ def execute(spec, x, weight, bias, mask, running, residual=None):
         x = x.as_subclass(Tensor)
     if not x.is_contiguous():
         x = _spec.in_torch_layout(x)
-    cdef Pass call = Pass.__new__(Pass)
+    cdef EagerCall call = EagerCall.__new__(EagerCall)
     call.spec, call.x, call.weight, call.bias, call.mask = spec, x, weight, bias, mask
     cdef bint records = is_grad_enabled() and (
         x.requires_grad or requires_grad(weight) or requires_grad(bias) or requires_grad(residual)
@@ -82,7 +82,7 @@ def execute(spec, x, weight, bias, mask, running, residual=None):
 
 @cython.final
 @cython.no_gc
-cdef class Pass:
+cdef class EagerCall:
     """The arguments of one forward pass."""
 
     cdef compute(self, residual, bint return_stats):
@@ -111,7 +111,7 @@ cdef class Pass:
             return self.compute(residual, False)
 
 
-cdef repeat(Pass call, weight, bias):
+cdef repeat(EagerCall call, weight, bias):
     """A function of x and the mask that gives y again, with no collective and no update.
 
     Before backward, FSDP may free the parameters, and another call move the statistics.
@@ -131,7 +131,7 @@ def again(spec, weight, bias, given, moments, x, mask=None):
     return kernels.forward(spec, x, weight, bias, mask, given, False, moments)
 
 
-def forward(ctx, x, weight, bias, residual, Pass call):
+def forward(ctx, x, weight, bias, residual, EagerCall call):
     spec, results = call.spec, call.compute(residual, True)
     if residual is not None:
         x = results[1]

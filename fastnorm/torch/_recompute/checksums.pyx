@@ -15,13 +15,13 @@ cdef extern from "checksum.h" nogil:
     uint64_t mixed_sum(const uint64_t* words, Py_ssize_t start, Py_ssize_t stop)
 
 
-cdef struct Job:
+cdef struct Scan:
     const uint64_t* words
     uint64_t* sums  # one for each thread
 
 
 cdef void add_up(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
-    cdef Job* job = <Job*>context
+    cdef Scan* job = <Scan*>context
     job.sums[thread] += mixed_sum(job.words, start, stop)
 
 
@@ -29,7 +29,7 @@ cdef of_host(uintptr_t address, Py_ssize_t size):
     cdef Py_ssize_t count = size // 8
     cdef int thread, threads = threads_for(size // 4, count)
     cdef uint64_t total = 0
-    cdef Job job = Job(<const uint64_t*>address, <uint64_t*>calloc(threads, sizeof(uint64_t)))
+    cdef Scan job = Scan(<const uint64_t*>address, <uint64_t*>calloc(threads, sizeof(uint64_t)))
     if job.sums == NULL:
         raise MemoryError
     with nogil:
