@@ -68,7 +68,7 @@ cdef enum:
 
 # Working memory
 cdef enum:
-    KEPT_BYTES = 4 << 20  # enough for 16 threads. Only the pages that are touched cost anything.
+    KEPT_BYTES = 1 << 20  # enough for two threads. Only the pages that are touched cost anything.
 
 # Threads
 cdef enum:

@@ -35,7 +35,7 @@ def test_every_function_is_noexcept_nogil():
 
 
 def test_the_constants_are_the_drivers_codes():
-    unexported = {"INT8", "INT64", "BOOL", "NONE"}
+    unexported = {"INT8", "INT32", "UINT32", "INT64", "UINT64", "BOOL", "NONE"}
     for member in (*DType, *Activation, *Scaling):
         assert member.name in unexported or getattr(capi, member.name) == member
 
