@@ -169,8 +169,10 @@ cdef bint equip(Work* work) noexcept nogil:
     cdef Py_ssize_t partials_size = round_up(partials * sizeof(double), LINE) if chunks > 1 else 0
     cdef Py_ssize_t owners = 1 if work.share_tiles else threads
     cdef Py_ssize_t lane_size = lane_array_size(work)
+    cdef Py_ssize_t sums_size = lane_size if call.dy.data else 0
     work.memory_size = (
-        LINE + threads * (sizeof(Worker) + 4 * lane_size) + owners * partials_size
+        LINE + threads * (sizeof(Worker) + 2 * (lane_size + sums_size))
+        + owners * partials_size
         + (convert_weight + convert_bias) * parameter_size
         + work.tables * table_size(work) * sizeof(Pair)
     )
@@ -185,9 +187,9 @@ cdef bint equip(Work* work) noexcept nogil:
     for i in range(threads):
         work.workers[i].lane_arrays = LaneArrays(
             Staged(space, NULL, 0, 0), Staged(space + lane_size, NULL, 0, 0),
-            space + 2 * lane_size, space + 3 * lane_size,
+            space + 2 * lane_size, space + 2 * lane_size + sums_size,
         )
-        space += 4 * lane_size
+        space += 2 * (lane_size + sums_size)
     work.job.reuses_weights = shares_lane_weights(&call.loops) and chunks == 1 and (
         work.values >= REUSING_ROWS * threads * call.loops.weight_size
     )
