@@ -149,13 +149,19 @@ cdef inline bint needs_converting(const Job* job, Buffer parameter) noexcept nog
 
 
 cdef bint equip(Work* work) noexcept nogil:
-    """Choose the threads and make the call's one allocation. False if that failed."""
+    """Choose the threads and make the call's one allocation. False if even one's is too much."""
     work.job.block_rows = rows_in_block(&work.job)
     plan_prefetches(work)
     cdef Call* call = &work.job.call
     cdef Py_ssize_t chunks = work.job.tiling.chunks
     cdef int effort = 1 + (call.dy.data != NULL) + (call.activation > LEAKY_RELU)
     cdef int threads = threads_for(effort * work.values, max(work.tasks, chunks))
+    return equip_threads(work, threads) or (threads > 1 and equip_threads(work, 1))
+
+
+cdef bint equip_threads(Work* work, int threads) noexcept nogil:
+    cdef Call* call = &work.job.call
+    cdef Py_ssize_t chunks = work.job.tiling.chunks
     work.threads = threads
     work.share_tiles = threads > 1 and share_waste(chunks, threads) + 0.1 < share_waste(
         work.tasks, threads
