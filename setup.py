@@ -53,7 +53,13 @@ KERNEL_FLAGS = [
     ALWAYS_INLINE,
 ]
 DOUBLE = ["-DFASTNORM_DOUBLE"]
-KERNEL_MODULES = {"single": [], "double": DOUBLE, "rescale": DOUBLE, "requantize": []}
+KERNEL_MODULES = {
+    "single": [],
+    "double": DOUBLE,
+    "rescale": DOUBLE,
+    "series": DOUBLE,
+    "requantize": [],
+}
 INSTRUCTION_SETS = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):
     AVX2 = ["-mavx2", "-mfma", "-mf16c"]

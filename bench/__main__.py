@@ -23,11 +23,12 @@ SUITES = {
     "scaling": "threads, ten times the input, peak memory, the output's place and columns' units",
     "fusions": "masks, activations, residuals, integer input and the int8 batch norm",
     "zscores": "tables, images and Zarr stores, against SciPy, pandas, OpenCV and others",
+    "series": "z-scores over windows, within groups and with weights, with each tool's error",
     "accuracy": "each library's error against the mean of the data",
     "models": "real models: time in norms after fastnorm.torch.convert, and memory saved",
     "compiled": "blocks of models under torch.compile, before and after convert",
     "gpu": "the GPU kernels (needs a device)",
-    "charts": "draw the saved results of rows and accuracy",
+    "charts": "draw the saved results of rows, accuracy and series",
 }
 UNTIMED = ("accuracy", "charts")
 

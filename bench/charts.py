@@ -1,4 +1,4 @@
-"""Draw the saved results of `rows` and `accuracy`: speed.png and accuracy.png."""
+"""Draw the saved results of `rows`, `accuracy` and `series`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ LEGEND = {"loc": "outside lower center", "ncols": len(STYLES), "frameon": False}
 
 
 def run(options: Options) -> Report:
-    charts = [("rows", "speed.png", _speed), ("accuracy", "accuracy.png", _accuracy)]
+    charts = [
+        ("rows", "speed.png", _speed),
+        ("accuracy", "accuracy.png", _accuracy),
+        ("series", "rolling.png", _rolling),
+    ]
     records = [_load(options.results, suite) for suite, _, _ in charts]
     options.charts.mkdir(parents=True, exist_ok=True)
     for (_, name, draw), record in zip(charts, records, strict=True):
@@ -105,6 +109,29 @@ def _accuracy(record: dict) -> Figure:
     for axes in figure.axes[-columns:]:
         axes.set_xlabel("mean of the data")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), **LEGEND)
+    return figure
+
+
+def _rolling(record: dict) -> Figure:
+    rows = record["tables"][2]["rows"]
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes, band = figure.subplots(), 1e5
+    tools = [key for key in rows[0] if key != "amplitude"]
+    for tool, style in zip(tools, STYLES.values(), strict=False):
+        errors = [band if isinstance(row[tool], str) else row[tool] for row in rows]
+        width = 2.5 if tool == "fastnorm" else 1.2
+        amplitudes = [row["amplitude"] for row in rows]
+        axes.loglog(amplitudes, errors, **style | {"label": tool}, markersize=5, linewidth=width)
+    axes.axhspan(band / 5, band * 5, color=GRID, zorder=0)
+    ticks = {10.0**power: f"$10^{{{power}}}$" for power in range(-15, 3, 3)} | {band: "NaN, inf"}
+    axes.set_yticks(list(ticks), ticks.values())
+    axes.invert_xaxis()
+    axes.minorticks_off()
+    axes.set_xlabel("amplitude of the signal, as it fades")
+    axes.set_ylabel("largest error in z (lower is better)")
+    _tidy(axes)
+    figure.suptitle("Error of a rolling z-score: float64, window 100", fontweight="bold")
+    figure.legend(**LEGEND)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""Four norms on a photograph, and then crops of it in many sizes, beside plain NumPy."""
+"""Four norms on a photograph, crops of it in many sizes and a rolling z-score, beside NumPy."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ EPS = 1e-5
 COLOURS = 3
 PATCH = 4
 CROPS = 300
+WINDOW = 250
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -210,9 +211,41 @@ def crops_table() -> Table:
     return table
 
 
+def plain_rolling(x: np.ndarray) -> np.ndarray:
+    """From running sums, whose time does not depend on the window."""
+    totals = np.cumsum(np.pad([x, x * x], [(0, 0), (1, 0)]), axis=1)
+    mean, square = (totals[:, WINDOW:] - totals[:, :-WINDOW]) / WINDOW
+    return (x[WINDOW - 1 :] - mean) / np.sqrt(square - mean * mean)
+
+
+def rolling_table() -> Table:
+    prices = 10_000 + 0.05 * np.random.default_rng(0).standard_normal(1_000_000).cumsum()
+    sampled = np.lib.stride_tricks.sliding_window_view(prices, WINDOW)[::1000]
+    moved = sampled - sampled[:, -1:]
+    exact = -moved.mean(1) / moved.std(1)
+
+    table = Table(
+        "library",
+        title=f"A rolling z-score of a million prices, over the last {WINDOW}",
+        caption="The error is the largest in z, of every thousandth window.",
+        box=box.SIMPLE_HEAD,
+        min_width=60,
+    )
+    for heading in "error", "ms":
+        table.add_column(heading, justify="right")
+    libraries = {
+        "fastnorm": lambda: fastnorm.zscore(prices, window=WINDOW)[WINDOW - 1 :],
+        "NumPy": partial(plain_rolling, prices),
+    }
+    for name, score in libraries.items():
+        worst = np.abs(score()[::1000] - exact).max()
+        table.add_row(name, f"{worst:.1e}", f"{milliseconds(score):.1f}")
+    return table
+
+
 def main() -> None:
     fastnorm.show_config()
-    Console().print(norms_table(), crops_table())
+    Console().print(norms_table(), crops_table(), rolling_table())
 
 
 if __name__ == "__main__":

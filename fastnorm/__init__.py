@@ -24,12 +24,13 @@ from fastnorm._ops.residual import (
     add_rms_norm_backward,
 )
 from fastnorm._ops.rms import rms_norm, rms_norm_backward
-from fastnorm._results import Grads, GradSums, Moments, Stats
+from fastnorm._results import Grads, GradSums, KeyedMoments, Moments, Stats
 from fastnorm._version import __version__
 
 __all__ = [
     "GradSums",
     "Grads",
+    "KeyedMoments",
     "Moments",
     "Stats",
     "__version__",

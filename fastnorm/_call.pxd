@@ -93,7 +93,7 @@ cdef struct Call:
     double* rstd
     double* var
     int64_t* count
-    const int64_t* given_count  # goes with the given statistics or sums
+    Buffer given_count  # INT64 or FLOAT64. It goes with the given statistics or sums.
 
     # Forward
     Buffer y
@@ -122,3 +122,9 @@ cdef inline Py_ssize_t item_size(DType dtype) noexcept nogil:
     if dtype == FLOAT64 or dtype == INT64 or dtype == UINT64:
         return 8
     return 1 if dtype == INT8 or dtype == UINT8 or dtype == BOOL else 2
+
+
+cdef inline double given_count_at(const Call* call, Py_ssize_t at) noexcept nogil:
+    if call.given_count.dtype == INT64:
+        return (<const int64_t*>call.given_count.data)[at]
+    return (<const double*>call.given_count.data)[at]

@@ -60,10 +60,15 @@ def number(value: Any, name: str, low: float = -math.inf, high: float = math.inf
     return plain
 
 
-def count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not (0 <= value <= sys.maxsize and value == int(value)):
-        raise ValueError(f"{name} is {value}, but must be a whole number, from 0 to 2**63 - 1")
-    return int(value)
+def count(value: Any, name: str) -> int | float:
+    """A sum of weights is one too."""
+    is_whole = isinstance(value, numbers.Integral)
+    if isinstance(value, bool) or not 0 <= value <= (
+        sys.maxsize if is_whole else sys.float_info.max
+    ):
+        limit = "from 0 to 2**63 - 1" if is_whole else "finite, and 0 or more"
+        raise ValueError(f"{name} is {value}, but must be a number that is {limit}")
+    return int(value) if is_whole else float(value)
 
 
 def choice(value: Any, name: str, choices: Mapping[Any, T]) -> T:

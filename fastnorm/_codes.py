@@ -1,4 +1,4 @@
-"""The codes that the facade and the kernels share. _call.pxd repeats their values."""
+"""The codes that the facade and the kernels share. The .pxd files repeat their values."""
 
 from enum import IntEnum
 
@@ -34,3 +34,14 @@ class Scaling(IntEnum):
     INSIDE_SQRT = 0  # 1 / sqrt(var + eps)
     OUTSIDE_SQRT = 1  # 1 / (sqrt(var) + eps)
     NONE = 2  # 1
+
+
+class Pass(IntEnum):
+    """Of groups, weights and windows."""
+
+    TALLY = 0
+    TALLY_AND_SCORE = 1
+    SCORE = 2
+    STANDARDIZE = 3
+    UNSTANDARDIZE = 4
+    WINDOWS = 5

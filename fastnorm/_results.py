@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 from fastnorm import _checks
 from fastnorm._arrays import Arithmetic, Library, Shape
 from fastnorm._codes import DType
-from fastnorm._containers.fields import fieldwise
+from fastnorm._containers.fields import Compute, fieldwise
 
 # A variance below the least normal float64 has underflowed. The least of all stands for one that
 # would round to 0, since 0 means constant.
@@ -82,8 +82,9 @@ class Moments:
 
     Parameters
     ----------
-    count : array of int64
-        In one that you build, a single whole number may stand for every count.
+    count : array of int64, or of float64
+        With weights it is their sum, in float64. In one that you build, a single number may stand
+        for every count.
     mean, var : array of float64
         The variance is biased.
     """
@@ -104,7 +105,10 @@ class Moments:
         """
         ddof = _checks.number(ddof, "ddof", low=0)
         fields = {"var": self.var, "count": self.count, "mean": self.mean}  # The mean has the unit.
-        return fieldwise(lambda own: [_deviation(own[0], own[1], ddof)], fields, [True])[0]
+        return self._fieldwise(lambda own: [_deviation(own[0], own[1], ddof)], fields, [True])[0]
+
+    def _fieldwise(self, compute: Compute, fields: dict[str, Any], with_unit: list[bool]) -> Any:
+        return fieldwise(compute, fields, with_unit)
 
     @property
     def nbytes(self) -> int:
@@ -118,6 +122,25 @@ class Moments:
         return merged([self, other]) if isinstance(other, Moments) else NotImplemented
 
     __radd__ = __add__
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class KeyedMoments(Moments):
+    """The `Moments` of each key, from ``moments(by=)``. A merge has the keys of all its parts.
+
+    Parameters
+    ----------
+    count, mean, var : array
+        As in `Moments`.
+    by : int, str or tuple of str
+        Where the fields have their keys: the axis of an array or of a pandas object, xarray's dim,
+        or the key columns of a polars or Arrow table.
+    """
+
+    by: Any
+
+    def _fieldwise(self, compute: Compute, fields: dict[str, Any], with_unit: list[bool]) -> Any:
+        return fieldwise(compute, fields, with_unit, self.by)
 
 
 def _deviation(var: Any, count: Any, ddof: float) -> Any:
@@ -152,8 +175,13 @@ def merged(parts: Sequence[Moments]) -> Moments:
         for at, part in enumerate(parts)
         for name in ("mean", "var", "count")
     }
-    mean, var, count = fieldwise(_merged_fields, fields, [True, False, False])
-    return Moments(count, mean, var)
+    if len(keys := {getattr(part, "by", None) for part in parts}) > 1:
+        raise ValueError(
+            f"the parts have their keys in different places, or some have none: {keys}"
+        )
+    mean, var, count = parts[0]._fieldwise(_merged_fields, fields, [True, False, False])
+    by = keys.pop()
+    return Moments(count, mean, var) if by is None else KeyedMoments(count, mean, var, by)
 
 
 def _merged_fields(fields: list[Any]) -> tuple[Any, Any, Any]:
@@ -175,7 +203,7 @@ def _merged_range(op: Arithmetic, fields: list[Any], start: int, stop: int) -> M
 
 
 def _tidied(op: Arithmetic, part: Moments, name: str) -> Moments:
-    """In int64 and float64, and 0 where nothing was counted."""
+    """In float64 or int64, and 0 where nothing was counted."""
     where, shape = op.library.xp.where, op.x.shape
     mean = op.small(part.mean, f"{name}.mean", shape)
     var = op.small(part.var, f"{name}.var", shape)
@@ -185,7 +213,7 @@ def _tidied(op: Arithmetic, part: Moments, name: str) -> Moments:
 
 
 def _merged_pair(library: Library, a: Moments, b: Moments) -> Moments:
-    count = library.cast(a.count + b.count, DType.INT64)
+    count = library.xp.asarray(a.count + b.count)
     divisor = library.cast(count + (count == 0), DType.FLOAT64)
     a_share, b_share = a.count / divisor, b.count / divisor
     gap = b.mean - a.mean

@@ -10,6 +10,7 @@ from scipy.sparse import issparse
 from sklearn import get_config, preprocessing
 from sklearn.utils.validation import (
     FLOAT_DTYPES,
+    _check_sample_weight,
     assert_all_finite,
     check_array,
     check_is_fitted,
@@ -29,8 +30,8 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
 
     The parameters, the fitted attributes and the methods are those of
     `sklearn.preprocessing.StandardScaler`. NaN is left out of the fit and stays NaN, infinity is
-    refused, and a constant column is only centred. Sparse input, sample weights, callbacks and
-    array API dispatch run scikit-learn's own code.
+    refused, and a constant column is only centred. Sparse input, callbacks and array API dispatch
+    run scikit-learn's own code.
 
     Parameters
     ----------
@@ -51,8 +52,8 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> StandardScaler:
         """Add the rows of `X` to the fit. `y` is ignored."""
-        if self._can_fit(X, sample_weight):
-            self._absorb(X, True)
+        if self._can_fit(X):
+            self._absorb(X, True, sample_weight)
         else:
             super().partial_fit(X, y, sample_weight)
         return self
@@ -61,9 +62,9 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         """Fit to `X` and transform it, checking it only once. `y` is ignored."""
         self._reset()
         # A subclass may have its own fit or transform, which must then run.
-        if type(self) is not StandardScaler or fit_params or not self._can_fit(X, None):
+        if type(self) is not StandardScaler or fit_params or not self._can_fit(X):
             return super().fit_transform(X, y, **fit_params)
-        return self._apply(standardize, self._absorb(X, None), None)
+        return self._apply(standardize, self._absorb(X, None, None), None)
 
     def transform(self, X: Any, copy: bool | None = None) -> Any:
         """Centre and scale `X`. `copy` overrides the scaler's own."""
@@ -100,21 +101,17 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         writes = self._is_in_place(copy)
         return {"dtype": FLOAT_DTYPES, "ensure_all_finite": False, "force_writeable": writes}
 
-    def _can_fit(self, X: Any, sample_weight: Any) -> bool:
-        return (
-            _is_dense(X)
-            and sample_weight is None
-            and not numpy.any(getattr(self, "n_samples_seen_", 0) % 1)  # from earlier weights
-            and not getattr(self, "_skl_callbacks", None)
-        )
+    def _can_fit(self, X: Any) -> bool:
+        return _is_dense(X) and not getattr(self, "_skl_callbacks", None)
 
-    def _absorb(self, X: Any, copy: bool | None) -> Any:
+    def _absorb(self, X: Any, copy: bool | None, sample_weight: Any) -> Any:
         """Fit to more rows, and return them as a checked array."""
         is_first = not hasattr(self, "n_samples_seen_")
         self._validate_params()
         table = validate_data(self, X, reset=is_first, **self._reading(copy))
-        seen = moments(table, axis=0, nan_policy="omit")
-        _refuse_infinity(table, seen)
+        weights = None if sample_weight is None else _check_sample_weight(sample_weight, table)
+        seen = moments(table, axis=0, nan_policy="omit", weights=weights)
+        _refuse_infinity(table, seen if weights is None else None)  # Weight 0 would hide one.
         if not is_first:
             seen = self._moments_so_far() + seen
 
@@ -131,7 +128,7 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
     def _moments_so_far(self) -> Moments:
         zeros = numpy.zeros(self.n_features_in_)
         fields = [zeros if field is None else field for field in (self.mean_, self.var_)]
-        return Moments((zeros + self.n_samples_seen_).astype(numpy.int64), *fields)
+        return Moments(numpy.full(self.n_features_in_, self.n_samples_seen_), *fields)
 
     def _apply(self, function: Any, table: Any, copy: bool | None) -> Any:
         fit: Any = self.mean_ if self.with_mean else 0, self.scale_ if self.with_std else 1

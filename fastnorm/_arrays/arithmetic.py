@@ -44,16 +44,15 @@ class Arithmetic(Operands):
             return copy if array.library is self.library else self.library.xp.from_dlpack(copy)
 
     def counts(self, obj: object, name: str, shape: Shape) -> Any:
-        """As `small`, in int64. One number may stand for them all."""
+        """As `small`, but integers are int64. One number may stand for them all."""
         if isinstance(obj, Real):
-            return self.filled(shape, _checks.count(obj, name), DType.INT64)
+            count = _checks.count(obj, name)
+            return self.filled(shape, count, DType.INT64 if type(count) is int else DType.FLOAT64)
         array = self.accept(obj, name, shape, ())
-        counts = self.small(array, name, array.shape, DType.INT64)
+        dtype = DType.FLOAT64 if array.dtype <= DType.FLOAT64 else DType.INT64
+        counts = self.small(array, name, array.shape, dtype)
         if array.device == CPU:  # To look at a GPU's values would be to wait for it.
-            given, wrong = counts, counts < 0
-            if array.spelling != "int64":
-                given = self.small(array, name, array.shape)
-                wrong = wrong | (counts != given)
-            if self.library.xp.count_nonzero(wrong):
-                _checks.count(given[wrong][0].item(), name)
-        return counts if array.shape == shape else self.filled(shape, counts, DType.INT64)
+            is_right = counts >= 0 if dtype == DType.INT64 else (counts >= 0) & (counts < math.inf)
+            if not is_right.all():
+                _checks.count(array.obj[~is_right][0].item(), name)
+        return counts if array.shape == shape else self.filled(shape, counts, dtype)

@@ -3,7 +3,7 @@
 
 from libc.stdint cimport int64_t, uintptr_t
 
-from fastnorm._call cimport UNSCALED, Buffer, Call, DType, Scaling, item_size
+from fastnorm._call cimport INT64, UNSCALED, Buffer, Call, DType, Scaling, item_size
 from fastnorm._core cimport request as steps
 from fastnorm._core.request cimport (
     BIAS, FULL, MAX_RANK, STATISTIC, WEIGHT, Request, Role, Span, claim, over_axis, over_batch,
@@ -137,7 +137,7 @@ cdef void take_running(
 cdef void take_moments(Request* request, const Options* options) noexcept nogil:
     cdef const Settings* settings = <const Settings*>options
     if has_option(options, MOMENTS):
-        request.call.given_count = <int64_t*>wide(request, settings.count, REQUIRED)
+        request.call.given_count = Buffer(wide(request, settings.count, REQUIRED), INT64)
         request.call.given_mean = floats(request, STATISTIC, settings.mean, FLOAT64, REQUIRED)
         request.call.given_var = floats(request, STATISTIC, settings.var, FLOAT64, REQUIRED)
 

@@ -2,21 +2,64 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy
 import pyarrow
 from pyarrow import compute
 
-from fastnorm._containers.columnar import Columnar
+from fastnorm._containers.columnar import Columnar, ColumnKeys
+from fastnorm._containers.keys import MISSING, Coded, has_objects, without_gaps
+
+
+class ArrowKeys(ColumnKeys):
+    def column_of(self, given: Any) -> Any:
+        if not isinstance(given, pyarrow.Array | pyarrow.ChunkedArray):
+            column = super().column_of(given)
+            given = pyarrow.array(without_gaps(column) if has_objects(column) else column)
+        column = (
+            given if isinstance(given, pyarrow.ChunkedArray) else pyarrow.chunked_array([given])
+        )
+        if pyarrow.types.is_nested(column.type):
+            raise TypeError(f"by is {column.type}, which cannot be a key")
+        # Arrow cannot sort a dictionary, and each chunk has its own.
+        return column.cast(getattr(column.type, "value_type", column.type))
+
+    def codes_of(self, column: Any) -> Coded:
+        if pyarrow.types.is_floating(column.type):
+            # Arrow tells -0.0 from 0.0, and adding 0 makes them one.
+            column = compute.if_else(compute.is_nan(column), None, compute.add(column, 0.0))
+        encoded = column.dictionary_encode().combine_chunks()
+        codes = encoded.indices.cast(pyarrow.int64()).fill_null(MISSING)
+        return codes.to_numpy(), len(encoded.dictionary)
 
 
 class Arrow(Columnar):
+    key_kind = ArrowKeys
+
     def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
         self.is_chunked = isinstance(obj, pyarrow.Table | pyarrow.ChunkedArray)
         if not self.is_chunked:  # Narwhals reads only those.
             obj = (pyarrow.chunked_array if isinstance(obj, pyarrow.Array) else pyarrow.table)(obj)
         super().__init__(obj, name, is_mask)
+
+    @staticmethod
+    def column_named(obj: Any, name: Hashable) -> Any:
+        return obj.column(name) if name in getattr(obj, "column_names", ()) else None
+
+    @staticmethod
+    def without(obj: Any, names: list[Hashable]) -> Any:
+        return obj.select([name for name in obj.column_names if name not in names])
+
+    @staticmethod
+    def rejoined(obj: Any, result: Any) -> Any:
+        scored = dict(zip(result.column_names, result.columns, strict=True))
+        return obj.from_pydict({name: scored.get(name, obj[name]) for name in obj.column_names})
+
+    def beside(self, keys: Any, table: Any) -> Any:
+        columns = [column.combine_chunks() for column in keys.columns] + table.columns
+        return table.from_arrays(columns, keys.column_names + table.column_names)
 
     def as_floats(self, frame: Any, is_narrow: bool) -> Any:
         """Narwhals' cast is Arrow's safe one, which refuses to round a large integer."""

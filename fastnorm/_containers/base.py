@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -11,6 +11,7 @@ import numpy
 from fastnorm._arrays import view
 from fastnorm._arrays.libraries import adopt, library_of, quantity_unit, refuse_mask
 from fastnorm._arrays.rounding import WIDE_INTEGERS, remainder_of
+from fastnorm._containers.keys import Keys, PlainKeys
 
 ROWS, COLUMNS = "rows", "columns"
 
@@ -29,6 +30,15 @@ class Axis(NamedTuple):
     role: str | None = None  # ROWS or COLUMNS
     labels: Any = None  # a pandas Index, or a list
     spreads: bool = False  # In a mask or a statistic, its one entry serves every position.
+    has_keys: bool = False  # The labels are those of `by`, of which a statistic may lack some.
+
+
+class Groups(NamedTuple):
+    """Which key each position along an axis has."""
+
+    axis: int
+    codes: Any  # in NumPy's int64, and -1 for a missing key
+    groups: int  # All the codes are below this.
 
 
 class Sample(NamedTuple):
@@ -38,6 +48,13 @@ class Sample(NamedTuple):
     mask: Any = None
     nan_policy: str = "propagate"
     remainder: Callable[[], Any] | None = None  # as in Container
+    weights: Any = None  # with the rank of the values
+    keys: Groups | None = None
+
+    @property
+    def is_uneven(self) -> bool:
+        """Not every value along the reduced axes counts once, towards one statistic."""
+        return self.weights is not None or self.keys is not None
 
 
 class Container:
@@ -46,6 +63,8 @@ class Container:
     axes: tuple[Axis, ...] = ()
     is_labelled = False
     is_table = False
+    key_kind: type[Keys] = PlainKeys
+    holds_integers = False  # though `values` are floats
     is_lazy = False  # `values` is a Dask array.
     # Finds what `values` lost, if they were rounded from 64-bit integers.
     remainder: Callable[[], Any] | None = None
@@ -112,6 +131,42 @@ class Container:
     def statistics(self, fields: list[Any], reduced: tuple[int, ...], keepdims: bool) -> list[Any]:
         """This one's count, mean and variance, with the labels of the axes that were kept."""
         return fields
+
+    @staticmethod
+    def column_named(obj: Any, name: Hashable) -> Any:
+        """A column, a coordinate or a level of the index. None if there is none."""
+
+    @staticmethod
+    def without(obj: Any, names: list[Hashable]) -> Any:
+        """It has no columns of those names."""
+        raise NotImplementedError
+
+    @staticmethod
+    def rejoined(obj: Any, result: Any) -> Any:
+        """With the columns of `obj` that it lacks, in their places."""
+        raise NotImplementedError
+
+    def keys(self, columns: Sequence[Any], names: Sequence[Hashable]) -> Keys:
+        return self.key_kind(columns, names)
+
+    @staticmethod
+    def key_dim(names: Sequence[Hashable]) -> Hashable:
+        """The name of the keys' axis in a statistic, given those of their columns."""
+        return names[0] if len(names) == 1 else None
+
+    @classmethod
+    def key_place(cls, axis: int, names: Sequence[Hashable]) -> Any:
+        """KeyedMoments' `by`."""
+        return axis
+
+    def keyed(self, field: Any, axis: int, labels: Any, unit: str | None = None) -> Any:
+        """An array that has an entry for each key along that axis, as this kind of container."""
+        return field
+
+    @classmethod
+    def unkeyed(cls, obj: Any, name: str, by: Any) -> tuple[Container, int, Any]:
+        """It undoes `keyed`: the field, opened with the keys as an axis; that axis; its labels."""
+        raise NotImplementedError
 
     def refuse_unit(self) -> None:
         if self.unit is not None:

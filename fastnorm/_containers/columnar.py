@@ -6,14 +6,15 @@ Each library's file builds its results, since an expression of Narwhals' takes 0
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy
 
 from fastnorm import _checks
-from fastnorm._containers.base import COLUMNS, ROWS, Axis, Sample, with_valid
+from fastnorm._containers.base import COLUMNS, ROWS, Axis, Container, Sample, with_valid
+from fastnorm._containers.keys import Keys
 from fastnorm._containers.tables import Table
 
 try:
@@ -27,8 +28,39 @@ NARROW = {nw.Boolean, nw.Int8, nw.UInt8, nw.Int16, nw.UInt16, nw.Float32}  # flo
 WIDE = {nw.Int64, nw.UInt64}
 
 
+class ColumnKeys(Keys):
+    """Their labels are a Narwhals frame, with a column for each of theirs."""
+
+    def labels_at(self, rows: Any) -> Any:
+        columns = [nw.from_native(column, series_only=True)[rows] for column in self.columns]
+        named = {str(name): column for name, column in zip(self.names, columns, strict=True)}
+        return nw.from_dict(named, backend=columns[0].implementation)
+
+    @staticmethod
+    def in_order(labels: Any) -> tuple[Any, Any]:
+        place = nw.generate_temporary_column_name(8, labels.columns)
+        ordered = labels.with_row_index(place).sort(labels.columns)
+        return ordered.drop(place), ordered[place].to_numpy()
+
+    @classmethod
+    def united(cls, labels: Sequence[Any]) -> Any:
+        if any(each.schema != labels[0].schema for each in labels):
+            raise ValueError(f"the parts' keys differ in type: {[dict(e.schema) for e in labels]}")
+        return cls.in_order(nw.concat(labels).unique())[0]
+
+    @staticmethod
+    def names_of(labels: Any) -> list[Hashable]:
+        return list(labels.columns)
+
+    @staticmethod
+    def to_match(labels: Any) -> Any:
+        return labels.rows() if len(labels.columns) > 1 else labels[:, 0].to_list()
+
+
 class Columnar(Table):
     """`values` has NaN for null."""
+
+    key_kind = ColumnKeys
 
     def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
         self.obj, self.name = obj, name
@@ -65,6 +97,7 @@ class Columnar(Table):
             self.floats.select(nw.all().fill_null(math.nan)) if self.with_nulls else self.floats
         )
         self.values = self._array(filled)
+        self.holds_integers = all(dtype.is_integer() for dtype in distinct) and not self.with_nulls
         if kinds & WIDE or self.unit:
             self.note_rounding(partial(_wholes, frame))
 
@@ -106,6 +139,45 @@ class Columnar(Table):
             return self.built(field.reshape(len(field), 1), [""], [], True)
         shape = (1, len(self.names)) if reduced else self.frame.shape
         return self.built(field.reshape(shape), self.names, [], self.is_column)
+
+    def keys(self, columns: Sequence[Any], names: Sequence[Hashable]) -> Keys:
+        """Each gets a name that a column of the statistics can have."""
+        own: list[Hashable] = []
+        for name in names:
+            name = name if name and isinstance(name, str) else "key"
+            while name in own or name in self.names:
+                name += "_key"
+            own.append(name)
+        return super().keys(columns, own)
+
+    @classmethod
+    def key_place(cls, axis: int, names: Sequence[Hashable]) -> Any:
+        return tuple(map(str, names))
+
+    def keyed(self, field: Any, axis: int, labels: Any, unit: str | None = None) -> Any:
+        if axis:
+            raise TypeError(
+                "the keys of a polars or Arrow table's statistics must be those of rows"
+            )
+        matrix = field.reshape(len(field), len(self.names))
+        return self.beside(labels.to_native(), self.built(matrix, self.names, [], False))
+
+    @classmethod
+    def unkeyed(cls, obj: Any, name: str, by: Any) -> tuple[Container, int, Any]:
+        names = list(by)
+        columns = [cls.column_named(obj, each) for each in names]
+        if any(column is None for column in columns):
+            if len(obj) != 1 or any(column is not None for column in columns):
+                raise ValueError(f"{name} lacks the columns of the keys, {names}")
+            return cls(obj, name), 0, None
+        own, keys = cls(cls.without(obj, names), name), cls.key_kind(columns, names)
+        labels = keys.labels_at(numpy.arange(len(obj)))
+        own.axes = (Axis(cls.key_dim(names), ROWS, keys.to_match(labels)), *own.axes[1:])
+        return own, 0, labels
+
+    def beside(self, keys: Any, table: Any) -> Any:
+        """The columns of the first, and then those of the second, as the second's kind."""
+        raise NotImplementedError
 
     def as_floats(self, frame: Any, is_narrow: bool) -> Any:
         return frame.select(nw.all().cast(nw.Float32 if is_narrow else nw.Float64))

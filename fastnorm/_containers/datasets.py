@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy
 import xarray
 
 from fastnorm._containers.xarray import dims_named
+from fastnorm._results import Moments
 
 # The key in a statistic's `attrs` of the variables that lacked the reduced dims.
 PASSED = "fastnorm_passes_through"
@@ -19,11 +21,13 @@ def scored(score: Callable[..., Any], x: Any, dim: Any) -> Any:
     return x.assign(_over_dims(score, x, dim))
 
 
-def measured(measure: Callable[..., Sequence[Any]], x: Any, dim: Any) -> list[Any]:
-    """The three fields. They note what was left out, so that `rescaled` can tell it from a gap."""
+def measured(measure: Callable[..., Moments], x: Any, dim: Any) -> Moments:
+    """The fields note what was left out, so that `rescaled` can tell it from a gap."""
     found = _over_dims(measure, x, dim)
     passed = [key for key in x.data_vars if key not in found]
-    return _gathered(found, 3, {PASSED: passed} if passed else {})
+    fields = {key: (each.count, each.mean, each.var) for key, each in found.items()}
+    count, mean, var = _gathered(fields, 3, {PASSED: passed} if passed else {})
+    return replace(next(iter(found.values()), Moments(0, 0, 0)), count=count, mean=mean, var=var)
 
 
 def rescaled(rescale: Callable[[Any], Any], x: Any, statistics: Iterable[Any]) -> Any:
@@ -79,7 +83,7 @@ def _each(function: Callable[[Any], Any], keys: Iterable[Hashable]) -> dict[Hash
     return results
 
 
-def _gathered(found: dict[Hashable, Sequence[Any]], count: int, attrs: Any) -> list[Any]:
+def _gathered(found: Mapping[Hashable, Sequence[Any]], count: int, attrs: Any) -> list[Any]:
     return [
         xarray.Dataset({key: fields[at] for key, fields in found.items()}, attrs=dict(attrs))
         for at in range(count)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-from fastnorm._containers.base import Container
+from fastnorm._containers.base import Container, is_dataset
 
 # A library and its classes, then the file and the class here that read them.
 READ = [
@@ -18,21 +18,18 @@ READ = [
     ("numpy.ma", ("MaskedArray",), "masked", "MaskedContainer"),
     ("torch", ("Tensor",), "tensors", "TensorContainer"),
 ]
+BY_KEYS = "the data itself, with its keys as by="
 # A library and its classes, then what to pass in their place.
 REFUSED = [
     ("dask.dataframe", ("DataFrame", "Series"), "{}.compute(), or {}.to_dask_array() to stay lazy"),
     ("polars", ("LazyFrame",), "{}.collect()"),
     ("xarray", ("DataTree",), "one of its Datasets, or use its map_over_datasets()"),
     ("xarray", ("Dataset",), "one of its variables"),
-    ("pandas.api.typing", ("DataFrameGroupBy", "SeriesGroupBy"), "zscore to {}.transform()"),
-    (
-        "polars.dataframe.group_by",
-        ("GroupBy",),
-        "`lambda group: group.with_columns(zscore(group[columns]))` to {}.map_groups()",
-    ),
-    ("pandas.api.typing", ("Resampler",), "zscore to {}.transform()"),
-    ("pyarrow", ("TableGroupBy",), "each group's rows as a table"),
-    ("xarray.core.groupby", ("GroupBy",), "zscore to {}.map()"),
+    ("pandas.api.typing", ("DataFrameGroupBy", "SeriesGroupBy", "Resampler"), BY_KEYS),
+    ("pandas.api.typing", ("Rolling", "Expanding"), "the data itself, with window="),
+    ("polars.dataframe.group_by", ("GroupBy",), BY_KEYS),
+    ("pyarrow", ("TableGroupBy",), BY_KEYS),
+    ("xarray.core.groupby", ("GroupBy",), BY_KEYS),
 ]
 
 
@@ -45,6 +42,14 @@ def opened(obj: Any, name: str, is_mask: bool = False) -> Container:
 def is_labelled(obj: Any, name: str) -> bool:
     cls: type = type(obj)
     return _kind_of(cls, name).is_labelled
+
+
+def owner_of(obj: Any, name: str = "x") -> type[Container]:
+    """The kind that knows its columns. It need not be one that can be opened."""
+    if is_dataset(obj):
+        return _kind_of(sys.modules["xarray"].DataArray, name)
+    cls: type = type(obj)
+    return _kind_of(cls, name)
 
 
 @lru_cache(256)

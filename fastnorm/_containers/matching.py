@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,10 +16,11 @@ AS_IT_IS = slice(None)
 
 def arrangement(
     own: Container, x: Container, channel_axis: int | None = None, vector_role: str = COLUMNS
-) -> Callable[[Any], Any]:
+) -> Callable[..., Any]:
     """A function that gives an array laid out as `own` the rank of x, and the order of x's labels.
 
     A Series does not say which way it runs. It follows `channel_axis`, or else `vector_role`.
+    The function's second argument is the value for a key that `own` lacks.
     """
     own.check_other_labels(x)
     kept = [at for at, axis in enumerate(own.axes) if not axis.spreads]
@@ -27,19 +29,29 @@ def arrangement(
     ]
     if len(set(places)) < len(places):
         raise ValueError(f"{own.name} has two axes that go with one axis of {x.name}")
-    orders = [_order(own, at, x, place) for at, place in zip(kept, places, strict=True)]
+    orders = [
+        order_along(own.axes[at].labels, own.values.shape[at], own.name, own.is_table, x, place)
+        for at, place in zip(kept, places, strict=True)
+    ]
 
-    def arranged(values: Any) -> Any:
+    def arranged(values: Any, lacking: float = math.nan) -> Any:
         if len(kept) < len(own.axes):
             values = values[(*[0 if axis.spreads else AS_IT_IS for axis in own.axes], ...)]
         for at, order in enumerate(orders):
             if order is not AS_IT_IS:
+                if x.axes[places[at]].has_keys and (order < 0).any():
+                    values = _with_last(values, at, lacking)
                 values = values[(AS_IT_IS,) * at + (order,)]
         if places != sorted(places):
             values = values.transpose(tuple(numpy.argsort(places).tolist()))
         return values[(*[AS_IT_IS if at in places else None for at in range(len(x.axes))], ...)]
 
     return arranged
+
+
+def _with_last(values: Any, axis: int, entry: float) -> Any:
+    shape = (*values.shape[:axis], 1, *values.shape[axis + 1 :])
+    return numpy.concatenate([values, numpy.full(shape, entry)], axis)
 
 
 def _place(
@@ -60,7 +72,9 @@ def _place(
     if axis.name in nameless and len(own.axes) == len(names) and set(nameless).isdisjoint(names):
         return nameless.index(str(axis.name))
     if not (own.is_table or x.is_table):
-        raise ValueError(f"{own.name} has dims {own.obj.dims}, but {x.name} has only {x.obj.dims}")
+        raise ValueError(
+            f"{own.name} has dims {own.obj.dims}, but {x.name} has only {tuple(names)}"
+        )
     if is_vector and (channel_axis is not None or len(names) == 1):
         return channel_axis or 0
     raise ValueError(
@@ -92,36 +106,41 @@ def _place_in_table(
     return roles.index(role)
 
 
-def _order(own: Container, at: int, x: Container, place: int) -> Any:
-    """An index into one axis of `own`."""
-    labels, wanted = own.axes[at].labels, x.axes[place].labels
+def order_along(labels: Any, size: int, name: str, is_table: bool, x: Container, place: int) -> Any:
+    """An index into one axis of an argument, which goes with the axis of x at `place`."""
+    wanted, has_keys = x.axes[place].labels, x.axes[place].has_keys
     if labels is not None and wanted is not None:
-        return positions(labels, wanted, own.name, x.name)
-    size, full = own.values.shape[at], x.values.shape[place]
+        return positions(labels, wanted, name, x.name, has_keys)
+    if has_keys:
+        raise ValueError(f"{name} has no labels to tell which entry is of which key")
+    full = x.values.shape[place]
     if size < full or size > full:  # Dask's unknown size is NaN.
         raise ValueError(
-            f"{own.name} has {size} entries along axis {place} of {x.name}, which has {full}, "
+            f"{name} has {size} entries along axis {place} of {x.name}, which has {full}, "
             "and they cannot be matched by label"
         )
     # xarray's own rule for a dim with no coordinate is to go by position.
-    if labels is not None and (own.is_table or x.is_table) and not _is_counting(labels):
+    if labels is not None and (is_table or x.is_table) and not is_counting(labels):
         raise ValueError(
-            f"{own.name} has labels, but {x.name} has none along axis {place} to match them to: "
-            f"give it some, or pass {own.name}.to_numpy() to go by position"
+            f"{name} has labels, but {x.name} has none along axis {place} to match them to: "
+            f"give it some, or pass {name}.to_numpy() to go by position"
         )
     return AS_IT_IS
 
 
-def _is_counting(labels: Any) -> bool:
-    return not isinstance(labels, list) and labels.equals(_index(range(len(labels))))
+def is_counting(labels: Any) -> bool:
+    return hasattr(labels, "equals") and labels.equals(_index(range(len(labels))))
 
 
-def positions(own: Any, wanted: Any, name: str, x_name: str) -> Any:
-    """Where `own` has each label of `wanted`. Two lists need no pandas."""
+def positions(own: Any, wanted: Any, name: str, x_name: str, may_lack: bool = False) -> Any:
+    """Where `own` has each label of `wanted`, or else -1. Two lists need no pandas."""
+    repeats = f"{name} repeats a label, so it cannot be matched to {x_name}"
     if isinstance(own, list) and isinstance(wanted, list):
         if own == wanted:
             return AS_IT_IS
         places = {label: at for at, label in enumerate(own)}
+        if len(places) < len(own):
+            raise ValueError(repeats)
         found = numpy.array([places.get(label, -1) for label in wanted], numpy.intp)
     else:
         own = _index(own)
@@ -129,9 +148,9 @@ def positions(own: Any, wanted: Any, name: str, x_name: str) -> Any:
         if own.equals(wanted):
             return AS_IT_IS
         if not own.is_unique:
-            raise ValueError(f"{name} repeats a label, so it cannot be matched to {x_name}")
+            raise ValueError(repeats)
         found = own.get_indexer(wanted)
-    if (found < 0).any():
+    if not may_lack and (found < 0).any():
         at = int(found.argmin())
         label = wanted[at] if isinstance(wanted, list) else wanted[at : at + 1].tolist()[0]
         raise ValueError(f"{name} lacks {x_name}'s label {label!r}")

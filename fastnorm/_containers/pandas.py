@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy
 import pandas
 
 from fastnorm import _checks
-from fastnorm._containers.base import COLUMNS, ROWS, Axis
+from fastnorm._containers.base import COLUMNS, ROWS, Axis, Container
+from fastnorm._containers.index_keys import IndexKeys
 from fastnorm._containers.tables import Table
 
 # The name of statistics with one entry for each row, whose labels may be the columns' too. A note
@@ -19,6 +20,8 @@ BY_ROW = "by row"
 
 
 class Pandas(Table):
+    key_kind = IndexKeys
+
     def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
         self.obj, self.name, index = obj, name, obj.index
         names: Any = [obj.name] if obj.ndim == 1 else obj.columns
@@ -87,6 +90,43 @@ class Pandas(Table):
         if keepdims:
             return pandas.DataFrame(field, columns=x.columns, copy=False)
         return pandas.Series(field, x.columns, copy=False)
+
+    @staticmethod
+    def column_named(obj: Any, name: Hashable) -> Any:
+        if obj.ndim == 2 and name in obj.columns and getattr(obj[name], "ndim", 2) == 1:
+            return obj[name]
+        is_level = name is not None and name in obj.index.names
+        return obj.index.get_level_values(name) if is_level else None
+
+    @staticmethod
+    def without(obj: Any, names: list[Hashable]) -> Any:
+        return obj.drop(columns=[n for n in names if n in obj.columns]) if obj.ndim == 2 else obj
+
+    @staticmethod
+    def rejoined(obj: Any, result: Any) -> Any:
+        if obj.ndim == 2:
+            for at in numpy.flatnonzero(~obj.columns.isin(result.columns)).tolist():
+                result.insert(at, obj.columns[at], obj.iloc[:, at])
+            result.columns = obj.columns
+        return result
+
+    def keyed(self, field: Any, axis: int, labels: Any, unit: str | None = None) -> Any:
+        x = self.obj
+        if x.ndim == 1:
+            return pandas.Series(field, labels, name=x.name, copy=False)
+        index, columns = (x.index, labels) if axis else (labels, x.columns)
+        return pandas.DataFrame(field, index, columns, copy=False)
+
+    @classmethod
+    def unkeyed(cls, obj: Any, name: str, by: Any) -> tuple[Container, int, Any]:
+        own, axis = cls(obj, name), by if obj.ndim == 2 else 0
+        labels = obj.axes[axis]
+        # A row from `keepdims` serves every key, but one key's row serves no other.
+        if not isinstance(labels, pandas.RangeIndex) or labels.name is not None:
+            own.axes = tuple(
+                a._replace(spreads=a.spreads and at != axis) for at, a in enumerate(own.axes)
+            )
+        return own, axis, labels
 
 
 def _stored_type(dtype: Any) -> Any:

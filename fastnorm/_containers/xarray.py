@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import xarray
 from xarray.indexes import PandasIndex
 
 from fastnorm._containers.base import Axis, Container
+from fastnorm._containers.index_keys import IndexKeys
+
+UNNAMED_KEYS = "group"  # as xarray calls them
 
 
 class Xarray(Container):
     is_labelled = True
+    key_kind = IndexKeys
 
     def __init__(self, obj: Any, name: str, is_mask: bool = False) -> None:
         self.is_variable = isinstance(obj, xarray.Variable)
@@ -73,12 +77,57 @@ class Xarray(Container):
     def statistics(self, fields: list[Any], reduced: tuple[int, ...], keepdims: bool) -> list[Any]:
         x = self.obj
         gone = {x.dims[axis] for axis in reduced}
-        lost = [key for key, coord in x.coords.variables.items() if not gone.isdisjoint(coord.dims)]
         dims = tuple(dim for dim in x.dims if keepdims or dim not in gone)
-        count = xarray.DataArray(fields[0], x.drop_vars(lost).coords, dims, x.name)
+        count = xarray.DataArray(fields[0], self._coords_without(gone), dims, x.name)
         mean, var = (count.copy(deep=False, data=field) for field in fields[1:])
         mean.attrs = _attrs(self.stated_unit)
         return [each.variable if self.is_variable else each for each in (count, mean, var)]
+
+    def _coords_without(self, dims: set[Hashable]) -> Any:
+        x = self.obj
+        lost = [key for key, coord in x.coords.variables.items() if not dims.isdisjoint(coord.dims)]
+        return x.drop_vars(lost).coords
+
+    @staticmethod
+    def column_named(obj: Any, name: Hashable) -> Any:
+        try:
+            return obj[name] if isinstance(name, str) and hasattr(obj, "coords") else None
+        except (KeyError, AttributeError):  # The second is of a part that times do not have.
+            return None
+
+    @staticmethod
+    def without(obj: Any, names: list[Hashable]) -> Any:
+        return obj.drop_vars([name for name in names if name in getattr(obj, "data_vars", ())])
+
+    @staticmethod
+    def rejoined(obj: Any, result: Any) -> Any:
+        return obj.assign(result.data_vars) if isinstance(obj, xarray.Dataset) else result
+
+    @staticmethod
+    def key_dim(names: Sequence[Hashable]) -> Hashable:
+        return UNNAMED_KEYS if len(names) > 1 or names[0] is None else names[0]
+
+    @classmethod
+    def key_place(cls, axis: int, names: Sequence[Hashable]) -> Any:
+        return cls.key_dim(names)
+
+    def keyed(self, field: Any, axis: int, labels: Any, unit: str | None = None) -> Any:
+        x, dim = self.obj, self.key_dim(labels.names)
+        dims = (*x.dims[:axis], dim, *x.dims[axis + 1 :])
+        if dims.count(dim) > 1:
+            raise ValueError(f"by is named {dim!r}, as another dim of x is: rename it")
+        own = xarray.DataArray(
+            field, self._coords_without({x.dims[axis]}), dims, x.name, _attrs(unit)
+        )
+        if labels.nlevels > 1:
+            return own.assign_coords(xarray.Coordinates.from_pandas_multiindex(labels, dim))
+        return own.assign_coords({dim: labels.rename(dim)})
+
+    @classmethod
+    def unkeyed(cls, obj: Any, name: str, by: Any) -> tuple[Container, int, Any]:
+        own = cls(obj, name)
+        axis = obj.dims.index(by) if by in obj.dims else 0
+        return own, axis, own.axes[axis].labels if by in obj.dims else None
 
 
 def dims_named(dim: Any, dims: tuple[Hashable, ...]) -> list[Hashable]:

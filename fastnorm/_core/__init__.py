@@ -1,5 +1,6 @@
-"""The front end: `define` a norm over some arrays and run one pass of it, or `rescale` an array.
+"""The front end: `define` a norm over some arrays and run one pass of it.
 
+`rescale` applies known statistics, and `run_series` serves groups, weights and windows.
 It loads on first use, for the reason that _cpu/runtime.pyx gives.
 """
 
@@ -10,7 +11,9 @@ if TYPE_CHECKING:
     from fastnorm._core.norm import Norm as Norm
     from fastnorm._core.norm import define as define
     from fastnorm._core.norm import rescale as rescale
+    from fastnorm._core.norm import run_series as run_series
     from fastnorm._core.norm import scales_of as scales_of
+    from fastnorm._core.norm import stretch_length as stretch_length
 else:
 
     def _on_first_use(name):
@@ -21,3 +24,4 @@ else:
         return load
 
     define, rescale, scales_of = map(_on_first_use, ["define", "rescale", "scales_of"])
+    run_series, stretch_length = map(_on_first_use, ["run_series", "stretch_length"])

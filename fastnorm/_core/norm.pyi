@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastnorm._arrays import View
-from fastnorm._codes import DType
+from fastnorm._codes import DType, Pass
 from fastnorm._results import Grads, GradSums, Moments, Stats
 
 class Norm:
@@ -66,3 +66,23 @@ def rescale(
     out: object = None,
 ) -> Any: ...
 def scales_of(std: object, inverse: bool) -> View: ...
+def stretch_length(longest_group: int, window: int = 0) -> int: ...
+def run_series(
+    does: Pass,
+    values: object,
+    axis: int,
+    stretches: object,
+    order: object,
+    *,
+    mask: object = None,
+    weights: object = None,
+    remainders: object = None,
+    table: object = None,
+    table_strides: tuple[int, ...] = (),
+    skips_nan: bool = False,
+    ddof: float = 0.0,
+    window: tuple[int, int, int] = (0, 0, 0),
+    dtype: DType | None = None,
+    layout: str = "K",
+    out: object = None,
+) -> Any: ...

@@ -24,6 +24,7 @@ include "dispatch.pxi"
 include "definition.pxi"
 include "overwriting.pxi"
 include "rescaling.pxi"
+include "series.pxi"
 
 
 @cython.final
@@ -231,10 +232,11 @@ cdef class Norm(Definition):
     cdef float* read_singles(self, obj, str name) except NULL:
         return <float*>self.read(self.input(obj, name, STATISTIC), STATISTIC, FLOAT32).data
 
-    cdef int64_t* read_counts(self, obj, str name) except NULL:
+    cdef Buffer read_counts(self, obj, str name) except *:
         obj = self.in_order_of_x(obj, name, STATISTIC)
-        counts = Arithmetic(self.x, "x").counts(obj, name, self.shape(STATISTIC))
-        return <int64_t*>self.read(self.input(counts, name, STATISTIC), STATISTIC, INT64).data
+        obj = Arithmetic(self.x, "x").counts(obj, name, self.shape(STATISTIC))
+        cdef View counts = self.input(obj, name, STATISTIC)
+        return self.read(counts, STATISTIC, counts.element.dtype)
 
     cdef create_gradient(self, Role role, View parameter, Buffer* buffer):
         """torch allocates twice as quickly from an example."""

@@ -33,16 +33,21 @@ def rescale(x, mean, std, *, bint inverse=False, str order="K", dtype=None, out=
     y = target
     if y is None or not y.native or not is_aligned(y):
         y = new_result(source, target or source, dtype, order)
-    if not is_readable(source) or (target and clobbers(y, source)):
-        copy = Arithmetic(source, "x").filled(source.shape, source.obj, source.float_type)
-        source = view(copy, "a copy")
+    source = readable(source)
+    if target and clobbers(y, source):
+        source = copied(source)
 
     if source.start != source.stop:
         run_strided(source, y, centre, scale, inverse)
+    return delivered(y, target, out)
+
+
+cdef delivered(View y, View target, out):
+    """`y` may stand in for the target, which is the view of `out`."""
     if target is None:
         return y.obj
     if y is not target:
-        with source.library.activate(source.device):
+        with target.library.activate(target.device):
             target.library.assign(target.obj, y.obj)
     target.library.note_write(target.obj)
     return out
@@ -105,9 +110,15 @@ cdef bint is_aligned(View array) noexcept:
     return array.device == HOST or offsets % array.element.size == 0
 
 
-cdef bint is_readable(View x) except -1:
+cdef View readable(View x):
     cdef bint is_wide_integer = x.element.dtype > FLOAT64 and x.element.size > 2
-    return x.native and (x.device == HOST or (is_aligned(x) and not is_wide_integer))
+    if x.native and (x.device == HOST or (is_aligned(x) and not is_wide_integer)):
+        return x
+    return copied(x)
+
+
+cdef View copied(View x):
+    return view(Arithmetic(x, "x").filled(x.shape, x.obj, x.float_type), "a copy")
 
 
 cdef bint clobbers(View y, View x) except -1:

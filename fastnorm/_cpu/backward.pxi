@@ -5,7 +5,7 @@
 from libc.math cimport fabs
 from libc.string cimport memcpy, memset
 
-from fastnorm._call cimport CHANNEL, FLOAT32, GROUP, ROW, RUN, SAMPLE, Call, Loops
+from fastnorm._call cimport CHANNEL, FLOAT32, GROUP, ROW, RUN, SAMPLE, Call, Loops, given_count_at
 from fastnorm._cpu.job cimport (
     GRADIENT, GRADIENT_SUMS, TILE_LIMIT, Pair, Piece, Sink, Tile, from_index, has_lane_weights,
     huge_sum, pass_groups, shares_lane_weights,
@@ -82,7 +82,7 @@ cdef void adopt_given_sums(const Call* call, const Piece* whole, Tile* tile) noe
     cdef Py_ssize_t i
     for i in range(whole.groups):
         tile.sums[i] = Pair(call.given_dy[whole.first + i], call.given_dy_xhat[whole.first + i])
-        tile.count[i] = call.given_count[whole.first + i]
+        tile.count[i] = given_count_at(call, whole.first + i)
 
 
 cdef void weigh_sums(const Call* call, Piece group, Pair* sums, Pair* weight_sums) noexcept nogil:

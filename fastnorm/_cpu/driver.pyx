@@ -13,7 +13,7 @@ from fastnorm._cpu.threads cimport Body
 cdef const Kernels* single_kernels
 cdef const Kernels* double_kernels
 cdef const RequantizingKernels* requantizing_kernels
-cdef Body rescale_kernel
+cdef Body rescale_kernel, series_kernel
 cdef str isa_in_use
 
 include "tiling.pxi"
@@ -25,6 +25,7 @@ include "forward.pxi"
 include "backward.pxi"
 include "rescaling.pxi"
 include "requantizing.pxi"
+include "series.pxi"
 
 
 cdef void* load_kernels(str name) except NULL:
@@ -34,11 +35,13 @@ cdef void* load_kernels(str name) except NULL:
 
 def use_isa(str name):
     """Switch to an instruction set that was built and that this CPU has."""
-    global single_kernels, double_kernels, requantizing_kernels, rescale_kernel, isa_in_use
+    global single_kernels, double_kernels, requantizing_kernels
+    global rescale_kernel, series_kernel, isa_in_use
     single_kernels = <const Kernels*>load_kernels(f"{name}_single")
     double_kernels = <const Kernels*>load_kernels(f"{name}_double")
     requantizing_kernels = <const RequantizingKernels*>load_kernels(f"{name}_requantize")
     rescale_kernel = <Body>load_kernels(f"{name}_rescale")
+    series_kernel = <Body>load_kernels(f"{name}_series")
     isa_in_use = name
 
 

@@ -4,7 +4,7 @@
 
 from libc.string cimport memcpy, memset
 
-from fastnorm._call cimport Buffer, Call
+from fastnorm._call cimport Buffer, Call, given_count_at
 from fastnorm._cpu.job cimport ADD, APPLY, Piece, Sink, Tile, from_index, pass_groups, run_length
 
 
@@ -85,9 +85,9 @@ cdef void adopt_given(const Work* work, const Piece* whole, Tile* tile) noexcept
     work.wide.convert(from_index(call.given_var, whole.first), doubles(tile.var), whole.groups)
     for i in range(whole.groups):
         tile.count[i] = 1
-    if call.given_count:
+    if call.given_count.data:
         for i in range(whole.groups):
-            tile.count[i] = call.given_count[whole.first + i]
+            tile.count[i] = given_count_at(call, whole.first + i)
             if tile.count[i] == 0:
                 tile.mean[i] = tile.var[i] = 0
 

@@ -62,6 +62,12 @@ cdef enum:
     # Lines of x that must stay cached. At a stride of 4 KiB, 1,024 take 1.6 times as long (Zen 5).
     TRANSPOSED_STRETCH = 64
 
+# Groups and windows, in positions
+cdef enum:
+    WHOLE_GROUP = 4096  # is scored while it is in L2, which saves gathering it again
+    SHORT_STRETCH = 512  # The values and weights of four lanes fit L1.
+    SECTION = 2048  # of a window. A longer window sums its tails twice.
+
 # Requantizing
 cdef enum:
     FOLDED_BELOW = 64  # values in a row: four of the widest vectors. Not measured.

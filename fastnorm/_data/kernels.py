@@ -21,7 +21,7 @@ def normalize(
     sample: Sample, options: Scoring, out: Any, given: Moments | None = None, stats: bool = False
 ) -> Any:
     """y, or with `stats` y and the Stats."""
-    axes, ddof, dtype = options
+    axes, ddof, dtype, _ = options
     return _core.define("mvn", sample.values, axis=axes, mask=sample.mask).forward(
         moments=given,
         ddof=ddof,

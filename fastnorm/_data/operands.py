@@ -1,4 +1,4 @@
-"""Reads the arguments that go with x: its axes, a mask and known statistics."""
+"""Reads the arguments that go with x: its axes, a mask, weights and known statistics."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from fastnorm import _checks
 from fastnorm._containers import Container, Sample, is_dataset, opened
-from fastnorm._containers.base import ROWS
+from fastnorm._containers.base import COLUMNS, ROWS
 from fastnorm._containers.matching import arrangement
 from fastnorm._data import plain
 from fastnorm._data.options import Axes
@@ -30,6 +30,33 @@ def reduced_axes(x: Container, axis: Any, dim: Any) -> Axes:
     if x.mixes_units and 1 in axes:
         raise TypeError(f"x is partly in {x.unit}, so its columns cannot be pooled")
     return axes
+
+
+def only_axis(axes: Axes, option: str) -> int:
+    if len(axes) != 1:
+        raise ValueError(f"{option} needs exactly one reduced axis, but there are {len(axes)}")
+    return axes[0]
+
+
+def weights_for(x: Container, given: Any, axes: Axes) -> Any:
+    """With x's rank. A vector goes with the one reduced axis."""
+    if given is None:
+        return None
+    if not axes:
+        raise ValueError("weights needs a reduced axis, but there is none")
+    own, axis = operand(x, given, "weights"), axes[0] if len(axes) == 1 else None
+    own.refuse_unit()
+    weights, full = _loaded(x, own, math.nan), x.values.shape
+    if own.is_labelled and x.is_labelled:
+        weights = arrangement(own, x, axis, COLUMNS if axis else ROWS)(weights)
+    elif weights.ndim == 1 and (axis is not None or x.is_table):
+        weights = along(axis or 0, len(full), weights)
+    if not _checks.broadcasts(weights.shape, full):
+        raise ValueError(
+            f"weights has shape {tuple(own.values.shape)}, and x {tuple(full)}. It must be a "
+            "vector along the one reduced axis, or have the rank of x and each size 1 or that of x"
+        )
+    return weights
 
 
 def operand(x: Container, given: Any, name: str) -> Container:
@@ -59,7 +86,7 @@ def statistic_for(x: Container, own: Container, channel_axis: int | None) -> Sam
     if own.is_labelled and x.is_labelled:
         arranged = arrangement(own, x, channel_axis)
     else:
-        arranged = partial(_with_rank, own.name, x.values.shape, channel_axis)
+        arranged = partial(with_rank, own.name, x.values.shape, channel_axis)
     remainder = own.remainder
     values = arranged(_loaded(x, own, math.nan))
     return Sample(values, remainder=remainder and (lambda: arranged(remainder())))
@@ -72,10 +99,14 @@ def _loaded(x: Container, own: Container, missing: float) -> Any:
     return own.filled(missing)
 
 
-def _with_rank(name: str, full: Any, channel_axis: int | None, values: Any) -> Any:
+def along(axis: int, rank: int, vector: Any) -> Any:
+    return vector[(None,) * axis + (...,) + (None,) * (rank - axis - 1)]
+
+
+def with_rank(name: str, full: Any, channel_axis: int | None, values: Any) -> Any:
     shape, full = tuple(values.shape), tuple(full)
     if channel_axis is not None and len(shape) == 1 and not abs(shape[0] - full[channel_axis]) > 0:
-        return values[(None,) * channel_axis + (...,) + (None,) * (len(full) - channel_axis - 1)]
+        return along(channel_axis, len(full), values)
     if _checks.broadcasts(shape, full):
         return values
     if not shape:

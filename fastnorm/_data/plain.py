@@ -12,7 +12,7 @@ from fastnorm._arrays.libraries import library_of
 from fastnorm._arrays.views import share_elements
 from fastnorm._codes import DType
 from fastnorm._containers import Sample
-from fastnorm._data import anchors
+from fastnorm._data import anchors, series
 from fastnorm._data.anchors import Anchor, Anchored
 from fastnorm._data.doubts import LARGE, doubts
 from fastnorm._data.kernels import measure, moments_beside, moments_on_host, normalize, on_host
@@ -23,7 +23,12 @@ FLOAT64 = DType.FLOAT64
 
 
 def moments(sample: Sample, axes: Axes) -> Moments:
-    x, found = view(sample.values, "x"), measure(sample, axes)
+    x = view(sample.values, "x")
+    if sample.is_uneven:
+        if sample.nan_policy == "raise":
+            refuse_nan(sample, axes)
+        return moments_beside(x, series.moments(sample, axes))
+    found = measure(sample, axes)
     if sample.nan_policy == "raise":
         refuse_nan(sample, axes, found)
     # Large integers may have been rounded to one value, which would pass for constant.
@@ -47,6 +52,8 @@ def zscore(sample: Sample, options: Scoring, out: Any = None) -> Any:
     x = view(sample.values, "x")
     if sample.nan_policy == "raise":
         refuse_nan(sample, options.axes)
+    if sample.is_uneven or options.window:
+        return series.zscore(sample, options, out)
     if x.float_type is not FLOAT64:
         return normalize(sample, options, out)
     if out is x.obj or (
@@ -118,7 +125,7 @@ def _picked(sample: Sample, order: list[int], slabs: Any) -> Sample:
         dense = numpy.ascontiguousarray(nested, nested.dtype.newbyteorder("="))
         return dense.transpose(numpy.argsort(order))
 
-    values, mask, nan_policy, remainder = sample
+    values, mask, nan_policy, remainder, *_ = sample
     return Sample(
         pick(values),
         None if mask is None else pick(mask),
@@ -139,6 +146,8 @@ def zscore_by(whole: Anchored, sample: Sample, options: Scoring) -> Any:
 
 def rescale(sample: Sample, mean: Sample, std: Any, options: Rescaling, out: Any = None) -> Any:
     """The statistics have x's rank."""
+    if sample.keys is not None:
+        return series.rescale(sample, mean, std, options, out)
     x, centre = view(sample.values, "x"), mean.values
     inverse, order, dtype = options
     # The mask is checked first, so that a fault in it leaves `out` as it was.

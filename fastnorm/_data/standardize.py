@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from fastnorm import _checks
-from fastnorm._containers import Container, Sample, is_dataset, opened
+from fastnorm._containers import Container, Groups, Sample, is_dataset, opened
 from fastnorm._containers.fields import in_order_of
 from fastnorm._containers.matching import common_unit
+from fastnorm._containers.named import KeyColumn, parted
+from fastnorm._data.keyed import (
+    axes_with_keys,
+    keyed_operand,
+    keyed_statistic_for,
+    labelled_groups_for,
+)
 from fastnorm._data.operands import holder_of, mask_for, operand, statistic_for
 from fastnorm._data.options import ORDERS, Order, Rescaling, float_type
 from fastnorm._ops.types import Array, ArrayLike, Kind
@@ -17,6 +25,7 @@ if TYPE_CHECKING:
 
 
 class RescaleOptions(TypedDict, total=False):
+    by: Any
     channel_axis: int | None
     mask: ArrayLike
     dtype: object
@@ -37,6 +46,7 @@ def standardize(
     mean: ArrayLike,
     std: ArrayLike,
     *,
+    by: Any = None,
     channel_axis: int | None = None,
     mask: ArrayLike = None,
     dtype: object = None,
@@ -58,9 +68,13 @@ def standardize(
     std : float or array
         Likewise. 0 counts as 1. A negative value is an error, and so is one under 2.2e-308. To
         check one that is on a GPU, the call waits for the device.
+    by : array, name, or a list of those, optional
+        A key for each position, as in `zscore`. The statistics have an entry for each key, as from
+        ``moments(by=)``, and a key that they lack gives NaN. For an array with no labels, the keys
+        are integer codes from 0.
     channel_axis : int, optional
         The axis of `x` that a vector of statistics runs along. On a table, a Series goes with the
-        columns unless this is 0.
+        columns unless this is 0. With `by`, it is the axis of the keys, by default 0.
     mask : array of bool or int, optional
         True where `x` is valid, as in `zscore`. Other positions give 0.
     dtype : float type, optional
@@ -85,7 +99,7 @@ def standardize(
     >>> y[:, 0, 0], y.flags.c_contiguous
     (array([1., 2., 3.], dtype=float16), True)
     """
-    return _rescale(x, mean, std, channel_axis, mask, dtype, order, out, inverse=False)
+    return _rescale(x, mean, std, by, channel_axis, mask, dtype, order, out, inverse=False)
 
 
 @overload
@@ -101,6 +115,7 @@ def unstandardize(
     mean: ArrayLike,
     std: ArrayLike,
     *,
+    by: Any = None,
     channel_axis: int | None = None,
     mask: ArrayLike = None,
     dtype: object = None,
@@ -117,8 +132,10 @@ def unstandardize(
         In any of the shapes that `standardize` takes.
     std : float or array
         Likewise. Here too, 0 counts as 1.
+    by : array, name, or a list of those, optional
+        A key for each position, as in `standardize`.
     channel_axis : int, optional
-        The axis of `y` that a vector of statistics runs along.
+        The axis of `y` that a vector of statistics, or `by`, runs along.
     mask : array of bool or int, optional
         True where `y` is valid, as in `zscore`. Other positions give 0.
     dtype : float type, optional
@@ -142,13 +159,14 @@ def unstandardize(
     array([[1., 5.],
            [3., 9.]])
     """
-    return _rescale(y, mean, std, channel_axis, mask, dtype, order, out, inverse=True)
+    return _rescale(y, mean, std, by, channel_axis, mask, dtype, order, out, inverse=True)
 
 
 def _rescale(
     x: Any,
     mean: Any,
     std: Any,
+    by: Any,
     channel_axis: Any,
     mask: Any,
     dtype: Any,
@@ -156,27 +174,43 @@ def _rescale(
     out: Any,
     inverse: bool,
 ) -> Any:
-    if is_dataset(x):
-        from fastnorm._containers import datasets
+    parts, order = parted(x, by), _checks.choice(order, "order", ORDERS)
 
-        if channel_axis is not None or out is not None:
-            raise TypeError("the data is a Dataset, which takes neither channel_axis nor out")
-        arguments = mean, std, None, mask, dtype, order, None, inverse
-        return datasets.rescaled(lambda each: _rescale(each, *arguments), x, (mean, std))
-    held = opened(x, "x")
-    target = held.target(out)
-    options = Rescaling(inverse, _checks.choice(order, "order", ORDERS), float_type(dtype, target))
-    if channel_axis is not None:
-        channel_axis = _checks.axis(channel_axis, "channel_axis", held.values.ndim)
-    mean, std = operand(held, mean, "mean"), operand(held, std, "std")
-    unit = _unit_of_result(held, mean, std, inverse)
-    only_they_have_labels = mean.is_labelled and std.is_labelled and not held.is_labelled
+    def rescaled(data: Any) -> Any:
+        held = opened(data, "x")
+        target = held.target(out)
+        options = Rescaling(inverse, order, float_type(dtype, target))
+        keys, centre, scale, unit = _known(held, mean, std, parts.by, channel_axis, inverse)
+        sample = Sample(held.values, mask_for(held, mask), remainder=held.remainder, keys=keys)
+        y = holder_of(held).rescale(sample, centre, scale.values, options, target)
+        return held.restore(y, out, unit)
+
+    if not is_dataset(x):
+        return parts.rejoined(rescaled(parts.data))
+    from fastnorm._containers import datasets
+
+    if channel_axis is not None or out is not None:
+        raise TypeError("the data is a Dataset, which takes neither channel_axis nor out")
+    return parts.rejoined(datasets.rescaled(rescaled, parts.data, (mean, std)))
+
+
+def _known(
+    x: Container, mean: Any, std: Any, by: list[KeyColumn] | None, axis: Any, inverse: bool
+) -> tuple[Groups | None, Sample, Sample, str | None]:
+    """The groups, the mean and the std with x's rank, and the result's unit."""
+    if axis is not None:
+        axis = _checks.axis(axis, "channel_axis", x.values.ndim)
+    keyed = labelled_groups_for(x, by, axes_with_keys(x, by, axis or 0, None)) if by else None
+    read = partial(keyed_operand, x, keyed) if keyed else partial(operand, x)
+    mean, std = read(mean, "mean"), read(std, "std")
+    unit = _unit_of_result(x, mean, std, inverse)
+    if keyed:
+        centre, scale = (keyed_statistic_for(x, keyed, own) for own in (mean, std))
+        return keyed.groups, centre, scale, unit
+    only_they_have_labels = mean.is_labelled and std.is_labelled and not x.is_labelled
     if only_they_have_labels and std.values.shape == mean.values.shape:
         std = opened(in_order_of(mean, std), "std")
-    sample = Sample(held.values, mask_for(held, mask), remainder=held.remainder)
-    centre, scale = statistic_for(held, mean, channel_axis), statistic_for(held, std, channel_axis)
-    y = holder_of(held).rescale(sample, centre, scale.values, options, target)
-    return held.restore(y, out, unit)
+    return None, statistic_for(x, mean, axis), statistic_for(x, std, axis), unit
 
 
 def _unit_of_result(x: Container, mean: Container, std: Container, inverse: bool) -> str | None:

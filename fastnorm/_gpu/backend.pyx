@@ -5,6 +5,7 @@ Nothing here waits for the device or copies from it, so a call can be captured i
 
 from fastnorm._arrays.views cimport View, allocate
 from fastnorm._call cimport FLOAT32
+from fastnorm._series cimport RESULTS, VALUES, WEIGHTS, WINDOWS
 
 from fastnorm._arrays.ndarrays import import_cupy
 from fastnorm._gpu import compiler
@@ -130,7 +131,7 @@ cdef void describe_flat(Launch* launch, Kernel kernel, Index count, Index packs)
     tour.packs, tour.tailored = packs, True
     describe_tour(launch, &tour)
     launch.blocks = ceil_div(count, tour.threads * packs)
-    launch.variant = Variant(kernel, kernel == RESCALE, 0, NO_FEATURES, launch.variant.shape)
+    launch.variant = Variant(kernel, kernel != CALIBRATE, 0, NO_FEATURES, launch.variant.shape)
 
 
 cdef int rescale(const StridedCall* strided, View x) except -1:
@@ -147,6 +148,39 @@ cdef int rescale(const StridedCall* strided, View x) except -1:
     launch.variant.features.x, launch.variant.features.y = strided.x_type, strided.y_type
     launch.variant.shape.cell_rank = strided.rank
     return queue(&launch, 1, &call, x)
+
+
+# That of kernels/series.cuh.
+cdef struct DeviceSeriesCall:
+    double* tails
+    Index kept_tails, threads
+    SeriesCall given
+
+
+cdef enum:
+    MOST_TAILS = 1 << 22  # of all threads together, unless one needs more: 100 MB
+
+
+cdef int run_series(const SeriesCall* given, View x) except -1:
+    cdef DeviceSeriesCall call = DeviceSeriesCall(NULL, 0, given.items, given[0])
+    cdef Index before = given.window.before, size, step = 1
+    cdef uintptr_t address
+    cdef Launch launch
+    tails = None
+    if given.does == WINDOWS:
+        # The windows that are cut short by the start of their group all share one tail.
+        call.kept_tails = max(min(before + given.window.after + 1, given.length - before), 1)
+        call.threads = min(given.items, max(MOST_TAILS // call.kept_tails, 1))
+        size = 3 * call.kept_tails * call.threads
+        tails = allocate(x, 1, &size, &step, FLOAT64, &address)
+        call.tails = <double*>address
+    describe_flat(&launch, SCORE_WINDOWS if given.does == WINDOWS else SCORE_GROUPS, call.threads, 1)
+    launch.variant.features.x = given.types[<int>VALUES]
+    launch.variant.features.y = given.types[<int>RESULTS]
+    launch.variant.features.weight = given.types[<int>WEIGHTS]
+    queue(&launch, 1, &call, x)
+    del tails
+    return 0
 
 
 def tune(**thresholds):

@@ -23,6 +23,7 @@ FILES = (
     "forward",
     "backward",
     "rescale",
+    "series",
 )
 # That must fit a multiprocessor together, which leaves each 64, 80, 128, 168 or 255 registers.
 RESIDENT_THREADS = (1024, 768, 512, 384, 256)

@@ -11,11 +11,12 @@ cdef enum:
 
 cdef enum Kernel:
     FORWARD_HELD, CHUNK_MOMENTS, MERGE_MOMENTS, NORMALIZE, CALIBRATE, REQUANTIZE, RESCALE,
-    BACKWARD_HELD, CHUNK_SUMS, MERGE_SUMS, MERGE_PARAMETERS, INPUT_GRADIENT
+    BACKWARD_HELD, CHUNK_SUMS, MERGE_SUMS, MERGE_PARAMETERS, INPUT_GRADIENT, SCORE_GROUPS,
+    SCORE_WINDOWS
 
 cdef list KERNEL_NAMES = """
     forward_held chunk_moments merge_moments normalize calibrate requantize rescale
-    backward_held chunk_sums merge_sums merge_parameters input_gradient
+    backward_held chunk_sums merge_sums merge_parameters input_gradient score_groups score_windows
 """.split()
 
 

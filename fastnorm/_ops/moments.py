@@ -40,7 +40,7 @@ def merge_moments(parts: Iterable[Moments]) -> Moments:
     ----------
     parts : iterable of Moments
         One or more, of one shape, or with the same labels in any order. They may have any counts,
-        0 included.
+        0 included. Those from ``moments(by=)`` may have different keys.
 
     Returns
     -------

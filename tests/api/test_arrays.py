@@ -414,7 +414,8 @@ def test_one_count_may_stand_for_all(count):
         one, each = (arguments(call, **{f"{name}.count": c}) for c in (count, np.full(4, 6)))
         assert_same(outcome(call, one), outcome(call, each))
     merged = fastnorm.merge_moments([fastnorm.Moments(count, [m, 0], [1, 0]) for m in (0, 2)])
-    assert_same(dataclasses.astuple(merged), [np.array([12, 12]), *np.array([[1.0, 0], [2, 0]])])
+    counts = np.full(2, 12, float if isinstance(count, float) else np.int64)
+    assert_same(dataclasses.astuple(merged), [counts, *np.array([[1.0, 0], [2, 0]])])
 
 
 def test_pieces_from_any_library_add_up_in_the_first(torch):

@@ -315,14 +315,24 @@ def test_a_container_of_other_things_is_named_with_a_way_out():
             fastnorm.layer_norm(x)
 
 
-@pytest.mark.parametrize("count", [0.5, -1, np.nan, np.inf, 2.0**63])
-def test_a_count_is_a_whole_number(count):
+@pytest.mark.parametrize("count", [-0.5, -1, np.nan, np.inf, 2**63])
+def test_a_count_is_finite_and_not_negative(count):
     for given in count, np.full(4, count):
-        refused("batch_norm:moments", {"moments.count": given}, ValueError, "^moments.count.*whole")
-        refused("batch_norm_backward:sums", {"sums.count": given}, ValueError, "^sums.count.*whole")
-        with pytest.raises(ValueError, match=r"^parts\[1\].count.*whole"):
+        refused(
+            "batch_norm:moments",
+            {"moments.count": given},
+            ValueError,
+            "^moments.count is .*must be a number that is",
+        )
+        refused(
+            "batch_norm_backward:sums",
+            {"sums.count": given},
+            ValueError,
+            "^sums.count is .*must be a number that is",
+        )
+        with pytest.raises(ValueError, match=r"^parts\[1\].count is .*must be a number that is"):
             fastnorm.merge_moments([PART, fastnorm.Moments(given, PART.mean, PART.var)])
-        with pytest.raises(ValueError, match=r"count.*whole"):
+        with pytest.raises(ValueError, match=r"count is .*must be a number that is"):
             fastnorm.GradSums(1, PART.mean, PART.var) + fastnorm.GradSums(
                 given, PART.mean, PART.var
             )

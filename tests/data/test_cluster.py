@@ -4,12 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from fastnorm import moments, zscore
+from fastnorm import moments, standardize, zscore
 from tests.data.exact import exact_zscore, noise
 from tests.support.bounds import assert_same_bits
 
@@ -64,8 +65,11 @@ def test_persisted_and_shuffled_input(client):
     assert moments(persisted, nan_policy="omit").count == np.isfinite(x).sum()
 
 
-def score_a_store(folder, chunks):
-    """Return the most by which this process's memory, or any worker's, has grown in the run."""
+def score_a_store(folder, chunks, score=None):
+    """Return the most by which this process's memory, or any worker's, has grown in the run.
+
+    Every chunk holds the same values. Only the plain z-score, with no `score`, is checked here.
+    """
 
     def resident(field):
         lines = Path("/proc/self/status").read_text().splitlines()
@@ -90,9 +94,11 @@ def score_a_store(folder, chunks):
         stored.blocks[index] = block
 
     before = on_each(start)
-    da.store(zscore(da.from_zarr(source), nan_policy="omit"), scored, lock=False, num_workers=2)
+    z = (score or partial(zscore, nan_policy="omit"))(da.from_zarr(source))
+    da.store(z, scored, lock=False, num_workers=2)
     after = on_each(resident, "VmHWM")
-    exact_zscore(block[:, :99], nan_policy="omit").check(scored[-CHUNK[0] :, :99])
+    if score is None:
+        exact_zscore(block[:, :99], nan_policy="omit").check(scored[-CHUNK[0] :, :99])
     return max(after[worker] - before[worker] for worker in before)
 
 
@@ -100,6 +106,26 @@ def test_a_workers_memory_does_not_grow_with_the_store(client, tmp_path):
     client.run(exec, "import zarr, fastnorm._data.dask")
     growth = [score_a_store(tmp_path, chunks) / CHUNK_BYTES for chunks in (8, 80)]
     print("chunks for each worker:", growth)
+    assert max(growth) < FEW
+
+
+def test_nor_with_a_monthly_climatology(client, tmp_path):
+    pandas, xarray = map(pytest.importorskip, ["pandas", "xarray"])
+    client.run(exec, "import zarr, fastnorm._data.dask")
+
+    def daily(values):
+        days = pandas.date_range("2001-01-01", periods=len(values))
+        return xarray.DataArray(values, {"time": days}, ["time", "place"])
+
+    def fit_and_apply(values):
+        fit = moments(daily(values), by="time.month", nan_policy="omit")
+        return standardize(daily(values), fit.mean, fit.std(), by="time.month").data
+
+    growth = [score_a_store(tmp_path, chunks, fit_and_apply) / CHUNK_BYTES for chunks in (24, 240)]
+    print("chunks for each worker:", growth)
+    x, z = (daily(zarr.open(tmp_path / f"{name}240.zarr")[:, :9]) for name in ("in", "out"))
+    july = x.time.dt.month == 7
+    exact_zscore(x[july].values, nan_policy="omit").check(z[july].values)
     assert max(growth) < FEW
 
 

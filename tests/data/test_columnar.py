@@ -97,10 +97,10 @@ def test_dates_and_what_is_refused(table):
 
 
 def test_the_advice_for_a_groupby_works():
-    groups, columns = pl.DataFrame({"k": ["a", "a"], "v": [1, 3]}).group_by("k"), ["v"]
-    with pytest.raises(TypeError, match=r"group.with_columns\(zscore\(group\[columns\]\)\)"):
-        zscore(groups)
-    z = groups.map_groups(lambda group: group.with_columns(zscore(group[columns])))
+    x = pl.DataFrame({"k": ["a", "a"], "v": [1, 3]})
+    with pytest.raises(TypeError, match="with its keys as by="):
+        zscore(x.group_by("k"))
+    z = zscore(x, by="k")
     assert lists(z) == {"k": ["a", "a"], "v": [-1, 1]}
 
 

@@ -138,11 +138,11 @@ def test_decimals_are_numbers():
 
 def test_the_advice_for_a_groupby_works():
     groups = pd.DataFrame({"k": list("abab"), "v": [1, 10, 3, 30]}).groupby("k")
-    with pytest.raises(TypeError, match=r"GroupBy.*pass zscore to x.transform\(\)"):
+    with pytest.raises(TypeError, match=r"GroupBy.*with its keys as by="):
         zscore(groups)
     assert groups.transform(zscore)["v"].tolist() == [-1, -1, 1, 1]
     groups = xr.DataArray([1, 10, 3, 30], {"k": ("t", list("abab"))}, "t").groupby("k")
-    with pytest.raises(TypeError, match=r"GroupBy.*pass zscore to x.map\(\)"):
+    with pytest.raises(TypeError, match=r"GroupBy.*with its keys as by="):
         zscore(groups)
     assert groups.map(zscore).values.tolist() == [-1, -1, 1, 1]
 

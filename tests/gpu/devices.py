@@ -26,6 +26,7 @@ TUNINGS = {
     "columns": dict(SMALL, values=4, held_threads=0, most_tiles=2, run_packs=999),
 }
 KERNELS = re.findall(r"^KERNEL (\w+)", compiler.kernel_source(), re.MULTILINE)
+UNPLANNED = {"calibrate", "requantize", "rescale", "score_groups", "score_windows"}  # of no norm
 
 
 @cache

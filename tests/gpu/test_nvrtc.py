@@ -7,7 +7,7 @@ import pytest
 
 import fastnorm
 from fastnorm import _core
-from tests.gpu.devices import KERNELS
+from tests.gpu.devices import KERNELS, UNPLANNED
 from tests.gpu.emulator.driver import launches_of
 from tests.gpu.nvrtc import compile_kernel, compile_source
 from tests.gpu.steps import blank, step
@@ -68,7 +68,7 @@ def check(kernels, architecture, vectors=True):
 
 def test_the_regimes_reach_every_kernel():
     reached = {kernel.kind for regime in REGIMES for kernel in both_ways(regime, F32)}
-    assert reached == set(KERNELS) - {"calibrate", "requantize", "rescale"}
+    assert reached == set(KERNELS) - UNPLANNED
 
 
 @each("regime", REGIMES)
@@ -130,6 +130,12 @@ def test_known_statistics(architecture):
         x = blank((4, 3, 5), dtype)
         (made,) = launches_of(fastnorm.standardize, x, [0, 1, 2], [1, 2, 3], channel_axis=1)
         check([made.kernel], architecture, vectors=False)
+
+
+@each("options", [{"window": 3}, {"by": [0, 1, 0, 1]}, {"weights": np.ones(4)}])
+def test_groups_weights_and_windows(options, float_type, architecture):
+    (made,) = launches_of(fastnorm.zscore, blank((4, 3), float_type), **options)
+    check([made.kernel], architecture, vectors=False)
 
 
 @each("length", [1, 49, 771, 4095, 8191])

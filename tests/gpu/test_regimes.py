@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastnorm
-from tests.gpu.devices import KERNELS, TUNINGS, Emulated
+from tests.gpu.devices import KERNELS, TUNINGS, UNPLANNED, Emulated
 from tests.gpu.emulator.driver import on_device
 from tests.support.bounds import assert_same_bits
 from tests.support.devices import exact_copy
@@ -17,7 +17,7 @@ from tests.support.problems import LAYOUTS, build, each, make
 pytestmark = pytest.mark.usefixtures("emulated")
 
 HELD = {"forward_held", "backward_held", "merge_parameters"}
-SPLIT = set(KERNELS) - {"forward_held", "backward_held", "calibrate", "requantize", "rescale"}
+SPLIT = set(KERNELS) - {"forward_held", "backward_held"} - UNPLANNED
 SPLIT_ROWS = SPLIT - {"input_gradient"}
 
 # The norm, its (N, C, T), where C lies, its options, and the kernels that it must reach.

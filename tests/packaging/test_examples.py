@@ -106,5 +106,6 @@ def test_the_demo_is_accurate_on_every_row():
     output = CHECKOUT.command(EXAMPLES / "demo.py")
     errors = re.findall(r"(?:NCHW|NHWC) +(?:forward|backward) +(\S+)", output)
     errors += re.findall(r"crops of different sizes.*? fastnorm +(\S+)", output, re.DOTALL)
-    assert len(errors) == 17
+    errors += re.findall(r"rolling z-score.*? fastnorm +(\S+)", output, re.DOTALL)
+    assert len(errors) == 18
     assert all(float(error) < 1e-6 for error in errors), output

@@ -43,7 +43,7 @@ def test_a_forced_instruction_set_is_the_only_one_loaded(name):
         print(*sorted(name.rpartition(".")[2] for name in names))
     """
     output = CHECKOUT.run(code, PRINT_ISA, FASTNORM_ISA=f" {name.upper()}")
-    modules = "double", "requantize", "rescale", "single"
+    modules = "double", "requantize", "rescale", "series", "single"
     assert output.split() == [*(f"{name}_{module}" for module in modules), name]
 
 

@@ -8,31 +8,22 @@ channel of bytes is picked straight from between the others, which about halves 
 """
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport uintptr_t
 from libc.stdlib cimport labs
-from libc.string cimport memcpy
 
-from fastnorm._call cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32,
-    UINT64,
-)
+from fastnorm._call cimport UINT8
 from fastnorm._cpu.job cimport LINE
-from fastnorm._cpu.kernels.simd cimport (
-    LANES, finish_streaming, load, load_bfloat16, load_float16, load_float32, load_int16,
-    load_uint16, multiply_add, real, splat, store, store_bfloat16, store_float16,
-    store_float32, vec,
-)
+from fastnorm._cpu.kernels.simd cimport finish_streaming, multiply_add, splat
 from fastnorm._cpu.patches cimport PATCH_VALUES, Patches, is_dense
 from fastnorm._elementwise cimport MEAN, MOST_LOOPS, OPERANDS, SCALE, Loop, X, Y
+
+include "elements.pxi"
 
 
 cdef extern from "simd_gather.h" nogil:
     enum: PATCH, WINDOW, WIDEST_STEP
-    ctypedef struct Stage:
-        real* values
     ctypedef struct Picker:
         Py_ssize_t step
-    vec load_bytes(const void* p, int n)
     Picker picker_for(Py_ssize_t step, bint following)
     vec load_spaced_bytes(const char* p, const Picker* picker)
     void copy_items(
@@ -52,72 +43,6 @@ cdef struct Factors:
     const char* source  # what the buffer was filled from
     Py_ssize_t length
     Stage buffer
-
-
-cdef inline vec read(const char* x, int dtype, Py_ssize_t at, int n) noexcept nogil:
-    if dtype == FLOAT64:
-        return load(<const real*>(x + 8 * at), n)
-    if dtype == FLOAT32:
-        return load_float32(x + 4 * at, n)
-    if dtype == FLOAT16:
-        return load_float16(x + 2 * at, n)
-    if dtype == BFLOAT16:
-        return load_bfloat16(x + 2 * at, n)
-    if dtype == INT16:
-        return load_int16(x + 2 * at, n)
-    if dtype == UINT16:
-        return load_uint16(x + 2 * at, n)
-    return load_bytes(x + at, n)
-
-
-cdef inline void write(char* y, int dtype, Py_ssize_t at, vec v, int n, bint stream) noexcept nogil:
-    if dtype == FLOAT64:
-        store(<real*>(y + 8 * at), v, n, stream)
-    elif dtype == FLOAT32:
-        store_float32(y + 4 * at, v, n, stream)
-    elif dtype == FLOAT16:
-        store_float16(y + 2 * at, v, n, stream)
-    else:
-        store_bfloat16(y + 2 * at, v, n, stream)
-
-
-ctypedef fused whole_t:
-    int8_t
-    int32_t
-    uint32_t
-    int64_t
-    uint64_t
-
-
-cdef inline void widen_each(whole_t value, real* to, const char* x, int count) noexcept nogil:
-    cdef int i
-    for i in range(count):
-        memcpy(&value, x + i * sizeof(value), sizeof(value))
-        to[i] = value
-
-
-cdef void widen(real* to, const char* x, int dtype, int count) noexcept nogil:
-    """The rarer types become float64 first, which keeps the loops below few."""
-    cdef int at = 0
-    if dtype == BOOL:
-        for at in range(count):
-            to[at] = x[at] != 0  # Pillow's True is 255.
-    elif dtype == INT8:
-        widen_each[int8_t](0, to, x, count)
-    elif dtype == INT32:
-        widen_each[int32_t](0, to, x, count)
-    elif dtype == UINT32:
-        widen_each[uint32_t](0, to, x, count)
-    elif dtype == INT64:
-        widen_each[int64_t](0, to, x, count)
-    elif dtype == UINT64:
-        widen_each[uint64_t](0, to, x, count)
-    else:
-        while at + LANES <= count:
-            store(to + at, read(x, dtype, at, LANES), LANES, False)
-            at += LANES
-        if at < count:
-            store(to + at, read(x, dtype, at, count - at), LANES, False)
 
 
 cdef struct Patch:
@@ -195,6 +120,7 @@ cdef inline void rescale_from(Patch p, int x_type, int y_type) noexcept nogil:
 
 
 cdef void rescale_patch(Patch p, int x_type, int y_type) noexcept nogil:
+    """The rarer types become float64 first, which keeps the loops above few."""
     cdef Stage wide
     if x_type == UINT8:
         rescale_from(p, UINT8, y_type)

@@ -81,6 +81,12 @@ PRIMITIVE vec at_least(vec v, vec low) { return X86(max)(low, v); }
 PRIMITIVE vec at_most(vec v, vec high) { return X86(min)(high, v); }
 #endif
 
+#ifdef NEON
+PRIMITIVE vec square_root(vec v) { return NEON(vsqrtq)(v); }
+#else
+PRIMITIVE vec square_root(vec v) { return X86(sqrt)(v); }
+#endif
+
 PRIMITIVE vec magnitude(vec v) { return (vec)((vec_bits)v & ~(vec_bits)splat(-0.0)); }
 
 /* Bits that stay set once any number but 0 has been among them. */

@@ -17,6 +17,7 @@ cdef extern from "simd_four.h" nogil:
     vec multiply_add(vec a, vec b, vec c)
     vec at_least(vec v, vec low)
     vec at_most(vec v, vec high)
+    vec square_root(vec v)
     vec magnitude(vec v)
     vec low_bits_as_exponent(vec v)
     real lane_sum(vec v)

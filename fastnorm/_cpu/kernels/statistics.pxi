@@ -208,7 +208,7 @@ cdef inline four rstd_of(const Call* call, four var, four count) noexcept nogil:
     # A variance that float64 could not hold gives NaN, unless eps hides it or it is a running one.
     lost = both(below(zero, var), below(var, four_of(DBL_MIN)))
     lost = both(lost, below(divisor, four_of(2.0**-460)))
-    if call.given_count or not call.given_var.data:
+    if call.given_count.data or not call.given_var.data:
         lost = either(lost, equal(var, four_of(INFINITY)))
     return unless(either(equal(divisor, zero), equal(count, zero)), pick(lost, four_of(NAN), rstd))
 

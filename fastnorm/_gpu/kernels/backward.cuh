@@ -44,7 +44,7 @@ INLINE Projection projection_of(CellSums sums, const Call& call, const TeamJob& 
   if (variant::given) {
     const double weight = Affine<Real>(call, job).weight[0];
     sums = {weight * call.given_dy[at], weight * call.given_dy_xhat[at],
-            double(call.given_count[at])};
+            given_count_at(call, at)};
   }
   if (sums.count == 0) return {0, 0};
   const double inverse = 1 / sums.count;

@@ -46,8 +46,8 @@ struct Call {
   int activation;
   double negative_slope;
   double *mean, *rstd, *var;
-  Index *count, *given_count;
-  Buffer y, residual, total, given_mean, given_var, running_mean, running_var;
+  Index* count;
+  Buffer given_count, y, residual, total, given_mean, given_var, running_mean, running_var;
   double momentum;
   int unbiased;
   double ddof;

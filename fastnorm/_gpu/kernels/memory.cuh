@@ -164,3 +164,9 @@ INLINE void store_one(double value, const Buffer& buffer, Index offset) {
     case FLOAT64: return store_pack(&value, buffer.data, FLOAT64, offset, 1);
   }
 }
+
+INLINE double given_count_at(const Call& call, Index at) {
+  const void* counts = call.given_count;
+  if (call.given_count.dtype == INT64) return static_cast<const Index*>(counts)[at];
+  return static_cast<const double*>(counts)[at];
+}

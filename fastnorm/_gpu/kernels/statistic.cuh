@@ -1,18 +1,22 @@
 // From moments to a statistic, and from a statistic to normalized values.
 
 struct Statistic {
-  Index count;
-  double mean, var, rstd;
+  Index whole_count;  // so that a measured one need not pass through float64
+  double count, mean, var, rstd;
 };
 
 // `is_wide` says that the variance may lie at an end of float64's range. Where it is subnormal it
 // has lost its digits, so rstd is NaN unless eps hides it.
-INLINE Statistic statistic_from(const Call& call, Index count, double mean, double var,
+template <class Count>
+INLINE Statistic statistic_from(const Call& call, Count count, double mean, double var,
                                 bool is_wide, bool may_be_infinite = false) {
-  if (variant::scaling == UNSCALED) return {count, mean, var, 1};
+  const auto with = [&](double rstd) -> Statistic {
+    return {Index(count), double(count), mean, var, rstd};
+  };
+  if (variant::scaling == UNSCALED) return with(1);
   double corrected = var;
   if (variant::corrected) {
-    if (!(count > call.ddof)) return {count, mean, var, not_a_number()};
+    if (!(count > call.ddof)) return with(not_a_number());
     corrected *= count / (count - call.ddof);
   }
   const bool inside = variant::scaling == INSIDE_SQRT;
@@ -20,13 +24,13 @@ INLINE Statistic statistic_from(const Call& call, Index count, double mean, doub
   const double rstd = inside ? rsqrt(divisor) : 1 / divisor;
   const bool underflowed = 0 < var && var < 0x1p-1022 && rstd > 0x1p460;
   const bool overflowed = !is_finite(corrected) && !may_be_infinite;
-  if (is_wide && (underflowed || overflowed)) return {count, mean, var, not_a_number()};
-  return {count, mean, var, count == 0 || divisor == 0 ? 0 : rstd};
+  if (is_wide && (underflowed || overflowed)) return with(not_a_number());
+  return with(count == 0 || divisor == 0 ? 0 : rstd);
 }
 
 // A running variance comes with no count. If it is infinite, y is the bias.
 INLINE Statistic given_statistic(const Call& call, Index at) {
-  const Index count = call.given_count ? call.given_count[at] : 1;
+  const double count = call.given_count ? given_count_at(call, at) : 1;
   const double mean = load_one(call.given_mean, at), var = load_one(call.given_var, at);
   return statistic_from(call, count, count ? mean : 0, count ? var : 0, true, !call.given_count);
 }
@@ -88,7 +92,7 @@ INLINE void publish(const Call& call, Index at, const Statistic& s) {
   if (call.mean) call.mean[at] = s.mean;
   if (call.var) call.var[at] = s.var;
   if (call.rstd) call.rstd[at] = s.rstd;
-  if (call.count) call.count[at] = s.count;
+  if (call.count) call.count[at] = s.whole_count;
   if (!variant::running) return;
   const double freedom = s.count - call.unbiased;
   if (s.count > 0) blend(call.running_mean, at, call.momentum, s.mean);

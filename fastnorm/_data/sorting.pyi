@@ -1,0 +1,3 @@
+from typing import Any
+
+def sorted_by(codes: Any, count: int) -> tuple[Any, Any]: ...

@@ -1,0 +1,6 @@
+from typing import Any
+
+FIELDS: int
+
+def merged(table: Any, bounds: Any) -> Any: ...
+def merge_into(whole: Any, rows: Any, part: Any) -> None: ...

@@ -1,0 +1,79 @@
+"""Merges the Tallies of _series.pxd. A table of them is a float64 array whose last axis is one."""
+
+from libc.stdint cimport int64_t
+
+from fastnorm._series cimport Tally
+
+import numpy
+
+cdef Py_ssize_t fields = sizeof(Tally) // sizeof(double)
+FIELDS = fields
+
+
+cdef inline Tally at_scale(Tally own, double scale) noexcept nogil:
+    cdef double ratio = scale / own.scale
+    return Tally(
+        scale, own.pivot * ratio, own.rest * ratio, own.mean * ratio, own.var * ratio * ratio,
+        own.count,
+    )
+
+
+cdef inline void hand_over(double* mean, double* anchor) noexcept nogil:
+    """As much as the anchor can hold, with no change to their exact sum."""
+    cdef double total = anchor[0] + mean[0], taken = total - anchor[0]
+    mean[0], anchor[0] = (anchor[0] - (total - taken)) + (mean[0] - taken), total
+
+
+cdef Tally merged_pair(Tally a, Tally b) noexcept nogil:
+    if a.count < b.count:
+        a, b = b, a
+    if b.count == 0:
+        return a
+    cdef double scale = min(a.scale, b.scale), count = a.count + b.count
+    a, b = at_scale(a, scale), at_scale(b, scale)
+    cdef double a_share = a.count / count, b_share = b.count / count
+    cdef double gap = ((b.pivot - a.pivot) + (b.rest - a.rest)) + (b.mean - a.mean)
+    a.var = a.var * a_share + b.var * b_share + (gap * a_share) * (gap * b_share)
+    a.mean, a.count = a.mean + gap * b_share, count
+    hand_over(&a.mean, &a.pivot)
+    hand_over(&a.mean, &a.rest)
+    return a
+
+
+cdef Tally merged_range(const Tally* parts, Py_ssize_t count) noexcept nogil:
+    """By halves, so that the error grows only with the depth."""
+    if count < 2:
+        return parts[0] if count else Tally(1, 0, 0, 0, 0, 0)
+    cdef Py_ssize_t half = count // 2
+    return merged_pair(merged_range(parts, half), merged_range(parts + half, count - half))
+
+
+def merged(table, const int64_t[::1] bounds):
+    """Along the last axis but one: row i of the result is of those from bounds[i] to the next."""
+    cdef Py_ssize_t rows = table.shape[table.ndim - 2], groups = bounds.shape[0] - 1, each, group
+    whole = numpy.empty((*table.shape[:table.ndim - 2], groups, FIELDS))
+    cdef const double[::1] given = table.ravel()
+    cdef double[::1] found = whole.ravel()
+    cdef const Tally* parts = <const Tally*>&given[0]
+    cdef Tally* wholes = <Tally*>&found[0]
+    cdef Py_ssize_t series = whole.size // (groups * FIELDS) if groups else 0
+    with nogil:
+        for each in range(series):
+            for group in range(groups):
+                wholes[each * groups + group] = merged_range(
+                    parts + each * rows + bounds[group], bounds[group + 1] - bounds[group]
+                )
+    return whole
+
+
+def merge_into(whole, const int64_t[::1] rows, part):
+    """Each row of `part` into that of `whole` which `rows` names. `whole` is dense."""
+    cdef const double[::1] given = part.ravel()
+    cdef double[::1] found = whole.ravel()
+    cdef const Tally* parts = <const Tally*>&given[0]
+    cdef Tally* wholes = <Tally*>&found[0]
+    cdef Py_ssize_t groups = whole.shape[whole.ndim - 2], count = rows.shape[0], each, at
+    with nogil:
+        for each in range(given.shape[0] // fields):
+            at = each // count * groups + rows[each % count]
+            wholes[at] = merged_pair(wholes[at], parts[each])
