@@ -47,10 +47,13 @@ cdef struct Level:
 #
 # The scored positions are cut into blocks of a window's length. Each window is then a *tail*, which
 # ends `after` past its block's start, and the *head* beyond that. Tails are summed backwards and
-# heads forwards, each around its own first value, so nothing is ever subtracted out. A stretch is
-# one block, or as many as fit a SECTION of _cpu/thresholds.pxd.
+# heads forwards, each around its own first value, so nothing is ever subtracted out.
+#
+# A stretch is one or more blocks, unless the window is long. All its windows then share a *core* of
+# whole stretches, whose Tally is in the table, and their tails start from that.
 cdef struct Window:
     Py_ssize_t before, after
+    Py_ssize_t core_start, core_stop  # from a stretch's first position; equal if there is none
     double least  # A window with fewer values gives NaN.
 
 

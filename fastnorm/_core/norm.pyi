@@ -81,7 +81,7 @@ def run_series(
     table_strides: tuple[int, ...] = (),
     skips_nan: bool = False,
     ddof: float = 0.0,
-    window: tuple[int, int, int] = (0, 0, 0),
+    window: tuple[int, int, int, int, float] = ...,
     dtype: DType | None = None,
     layout: str = "K",
     out: object = None,

@@ -1,6 +1,5 @@
 # Runs one pass of _series.pxd, on arrays where they lie. From the includer: rescaling.pxi.
 
-from libc.math cimport floor
 from libc.stdint cimport int64_t
 
 from fastnorm._cpu cimport thresholds
@@ -11,22 +10,24 @@ from fastnorm._series cimport (
 
 def stretch_length(Py_ssize_t longest_group, Py_ssize_t window=0):
     """The most positions that a stretch should have."""
+    if window > thresholds.LONG_WINDOW:
+        return thresholds.SHORT_STRETCH
     if window:
-        wanted = min(max(4 * window, thresholds.SHORT_STRETCH), thresholds.SECTION)
-        return window * max(wanted // window, 1)
+        wanted = min(max(4 * window, thresholds.SHORT_STRETCH), thresholds.LONG_WINDOW)
+        return window * (wanted // window)
     is_whole = longest_group <= thresholds.WHOLE_GROUP
     return thresholds.WHOLE_GROUP if is_whole else thresholds.SHORT_STRETCH
 
 
 def run_series(
     Pass does, values, int axis, stretches, order, *, mask=None, weights=None, remainders=None,
-    table=None, tuple table_strides=(), bint skips_nan=False, double ddof=0, tuple window=(0, 0, 0),
+    table=None, tuple table_strides=(), bint skips_nan=False, double ddof=0, tuple window=(0,) * 5,
     dtype=None, str layout="K", out=None,
 ):
     """The results or, from TALLY, the table.
 
     The stretches, the order and the table are dense NumPy arrays. `table_strides` are in bytes, for
-    each axis of x. `window` is before, after and the least count. The rest have x's rank.
+    each axis of x. `window` has the fields of a Window. The rest have x's rank.
     """
     cdef View x = view(values, "x"), target = None, y = None
     cdef bint may_replace_x = does != WINDOWS
@@ -56,7 +57,7 @@ def run_series(
     call.order = <const int64_t*>own_order.pointer if order is not None else NULL
     call.stretches = <const Stretch*>own_stretches.pointer
     call.does, call.skips_nan, call.ddof = does, skips_nan, ddof
-    call.window = Window(window[0], window[1], max(<double>window[2], floor(ddof) + 1))
+    call.window = Window(window[0], window[1], window[2], window[3], window[4])
     cdef bint done = True
     if x.device != HOST:
         gpu.run_series(&call, x)

@@ -7,19 +7,16 @@ from libc.stdlib cimport free, malloc
 from fastnorm._cpu.job cimport LINE
 from fastnorm._cpu.series_job cimport MOST_LANES, SCRATCH_VECTORS, SeriesJob
 from fastnorm._cpu.threads cimport parallel_for, threads_for
-from fastnorm._cpu.thresholds cimport SECTION
 from fastnorm._series cimport SeriesCall
 
 
 cdef bint run_series(const SeriesCall* call) noexcept nogil:
     cdef Py_ssize_t series = call.items // call.levels[call.stretch_level].size
-    cdef Py_ssize_t sections = (call.window.before + call.window.after) // SECTION + 1
     cdef int threads = threads_for(series * call.length, call.items)
-    cdef SeriesJob job = SeriesJob(call, NULL, (SCRATCH_VECTORS + 5 * sections) * MOST_LANES)
-    cdef void* memory = malloc(threads * job.scratch_values * sizeof(double) + LINE)
+    cdef char* memory = <char*>malloc(threads * SCRATCH_VECTORS * MOST_LANES * sizeof(double) + LINE)
     if memory == NULL:
         return False
-    job.scratch = <double*>(<char*>memory + -<uintptr_t>memory % LINE)
+    cdef SeriesJob job = SeriesJob(call, <double*>(memory + -<uintptr_t>memory % LINE))
     parallel_for(series_kernel, &job, call.items, threads)
     free(memory)
     return True

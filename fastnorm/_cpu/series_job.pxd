@@ -1,15 +1,13 @@
 # What the driver and the series kernels share.
 
-from fastnorm._cpu.thresholds cimport SECTION
+from fastnorm._cpu.thresholds cimport LONG_WINDOW
 from fastnorm._series cimport SeriesCall
 
 cdef enum:
     MOST_LANES = 8
-    # A thread's scratch is this many vectors, and then five for each section of a window.
-    SCRATCH_VECTORS = 10 * SECTION
+    SCRATCH_VECTORS = 8 * (LONG_WINDOW + MOST_LANES)  # for each thread
 
 
 cdef struct SeriesJob:
     const SeriesCall* call
     double* scratch  # aligned to a cache line
-    Py_ssize_t scratch_values  # for each thread

@@ -66,7 +66,7 @@ cdef enum:
 cdef enum:
     WHOLE_GROUP = 4096  # is scored while it is in L2, which saves gathering it again
     SHORT_STRETCH = 512  # The values and weights of four lanes fit L1.
-    SECTION = 2048  # of a window. A longer window sums its tails twice.
+    LONG_WINDOW = 2048  # A longer one has a core, so that its working memory stays in L2.
 
 # Requantizing
 cdef enum:

@@ -7,6 +7,7 @@ which that of the missing keys is last, and then a Tally's fields.
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -23,7 +24,8 @@ from fastnorm._data.options import Axes, Rescaling, Scoring, Window
 from fastnorm._data.sorting import sorted_by
 from fastnorm._results import Moments, undefined_where_empty
 
-ROW = 4  # the field of a Stretch
+FIRST, STOP, LOW, HIGH, ROW = range(5)  # of a Stretch
+LONGEST = 2**48  # No series is, and the kernels can add up a few of these.
 SCALE, PIVOT, REST, MEAN, VAR, COUNT = range(tallies.FIELDS)
 
 
@@ -34,6 +36,7 @@ class Series(NamedTuple):
     axes: Axes  # the reduced ones
     axis: int  # the one of those that the stretches run along
     order: Any
+    length: int  # of a whole stretch
     stretches: Any  # Each one's row is its group.
     bounds: Any  # where each group's stretches start
     remainders: Any
@@ -86,7 +89,7 @@ def cut(sample: Sample, axes: Axes, window: int = 0) -> Series:
     reach = (low, high) if window else (first, stop)
     is_keyless = group == (-1 if keys is None else keys.groups)
     stretches = numpy.stack([first, stop, *reach, group, is_keyless], 1)
-    return Series(_checked(sample), axes, axis, order, stretches, bounds, _remainders(sample))
+    return Series(_checked(sample), axes, axis, order, most, stretches, bounds, _remainders(sample))
 
 
 def _checked(sample: Sample) -> Sample:
@@ -118,11 +121,22 @@ def _remainders(sample: Sample) -> Any:
         )
 
 
+def _parts_of(series: Series) -> Any:
+    """A table with a row for each stretch, and then the other reduced axes."""
+    (kept, others), own = series.sizes, _with_own_rows(series)
+    own[:, [LOW, HIGH]] = own[:, [FIRST, STOP]]
+    parts = numpy.zeros((*kept, len(own), *others, tallies.FIELDS))
+    return series.run(Pass.TALLY, own, table=parts, table_strides=series.strides_of(parts))
+
+
+def _with_own_rows(series: Series) -> Any:
+    stretches = series.stretches.copy()
+    stretches[:, ROW] = numpy.arange(len(stretches))
+    return stretches
+
+
 def table_of(series: Series) -> Any:
-    (kept, others), stretches = series.sizes, series.stretches.copy()
-    stretches[:, ROW] = range(len(stretches))
-    parts = numpy.zeros((*kept, len(stretches), *others, tallies.FIELDS))
-    parts = series.run(Pass.TALLY, stretches, table=parts, table_strides=series.strides_of(parts))
+    (kept, others), stretches, parts = series.sizes, series.stretches, _parts_of(series)
     if not others and len(stretches) == len(series.bounds) - 1:
         return parts
     each = math.prod(others)
@@ -161,9 +175,19 @@ def zscore(sample: Sample, options: Scoring, out: Any = None, table: Any = None)
 
 
 def _over_windows(sample: Sample, options: Scoring, window: Window, out: Any) -> Any:
-    before, after, least = window.within(sample.values.shape[options.axes[0]])
-    return cut(sample, options.axes, before + after + 1).run(
-        Pass.WINDOWS, window=(before, after, least), ddof=options.ddof, dtype=options.dtype, out=out
+    before, after, least = window.within(LONGEST)
+    series = cut(sample, options.axes, before + after + 1)
+    run = partial(series.run, Pass.WINDOWS, ddof=options.ddof, dtype=options.dtype, out=out)
+    fewest, length = max(least, options.ddof // 1 + 1), series.length
+    if before + after < length:
+        return run(window=(before, after, 0, 0, fewest))
+    start, stop = 1 - before // length, (after + 1) // length  # in stretches
+    cores = tallies.slid(_parts_of(series), series.bounds, start, stop)
+    return run(
+        _with_own_rows(series),
+        window=(before, after, start * length, stop * length, fewest),
+        table=cores,
+        table_strides=series.strides_of(cores),
     )
 
 

@@ -8,6 +8,7 @@ import numpy
 
 cdef Py_ssize_t fields = sizeof(Tally) // sizeof(double)
 FIELDS = fields
+cdef Tally NOTHING = Tally(1, 0, 0, 0, 0, 0)
 
 
 cdef inline Tally at_scale(Tally own, double scale) noexcept nogil:
@@ -43,7 +44,7 @@ cdef Tally merged_pair(Tally a, Tally b) noexcept nogil:
 cdef Tally merged_range(const Tally* parts, Py_ssize_t count) noexcept nogil:
     """By halves, so that the error grows only with the depth."""
     if count < 2:
-        return parts[0] if count else Tally(1, 0, 0, 0, 0, 0)
+        return parts[0] if count else NOTHING
     cdef Py_ssize_t half = count // 2
     return merged_pair(merged_range(parts, half), merged_range(parts + half, count - half))
 
@@ -77,3 +78,41 @@ def merge_into(whole, const int64_t[::1] rows, part):
         for each in range(given.shape[0] // fields):
             at = each // count * groups + rows[each % count]
             wholes[at] = merged_pair(wholes[at], parts[each])
+
+
+cdef void slide(
+    Tally* found, const Tally* parts, Py_ssize_t count, Py_ssize_t start, Py_ssize_t stop
+) noexcept nogil:
+    """By tails and heads, as _series.pxd does with values."""
+    cdef Py_ssize_t first = 0, end, at
+    cdef Tally tail, head
+    while first < count:
+        end, tail, head = min(first + stop - start, count), NOTHING, NOTHING
+        for at in reversed(range(max(end + start, 0), min(first + stop, count))):
+            tail = merged_pair(tail, parts[at])
+        for at in reversed(range(first, end)):
+            if at + start >= 0:
+                tail = merged_pair(tail, parts[at + start])
+            found[at] = tail
+        for at in range(first, end):
+            found[at] = merged_pair(found[at], head)
+            if at + stop < count:
+                head = merged_pair(head, parts[at + stop])
+        first = end
+
+
+def slid(table, const int64_t[::1] bounds, Py_ssize_t start, Py_ssize_t stop):
+    """Row i of the result is of those from i + start to i + stop, within the same bounds."""
+    result = numpy.empty_like(table)
+    cdef const double[::1] given = table.ravel()
+    cdef double[::1] found = result.ravel()
+    cdef Py_ssize_t rows = table.shape[table.ndim - 2], each, group, at
+    with nogil:
+        for each in range(given.shape[0] // (rows * fields)):
+            for group in range(bounds.shape[0] - 1):
+                at = (each * rows + bounds[group]) * fields
+                slide(
+                    <Tally*>&found[at], <const Tally*>&given[at], bounds[group + 1] - bounds[group],
+                    start, stop,
+                )
+    return result

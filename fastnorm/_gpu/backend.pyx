@@ -5,6 +5,7 @@ Nothing here waits for the device or copies from it, so a call can be captured i
 
 from fastnorm._arrays.views cimport View, allocate
 from fastnorm._call cimport FLOAT32
+from fastnorm._cpu.thresholds cimport LONG_WINDOW
 from fastnorm._series cimport RESULTS, VALUES, WEIGHTS, WINDOWS
 
 from fastnorm._arrays.ndarrays import import_cupy
@@ -158,19 +159,18 @@ cdef struct DeviceSeriesCall:
 
 
 cdef enum:
-    MOST_TAILS = 1 << 22  # of all threads together, unless one needs more: 100 MB
+    MOST_TAILS = 1 << 22  # of all threads together: 100 MB
 
 
 cdef int run_series(const SeriesCall* given, View x) except -1:
     cdef DeviceSeriesCall call = DeviceSeriesCall(NULL, 0, given.items, given[0])
-    cdef Index before = given.window.before, size, step = 1
+    cdef Index size, step = 1
     cdef uintptr_t address
     cdef Launch launch
     tails = None
     if given.does == WINDOWS:
-        # The windows that are cut short by the start of their group all share one tail.
-        call.kept_tails = max(min(before + given.window.after + 1, given.length - before), 1)
-        call.threads = min(given.items, max(MOST_TAILS // call.kept_tails, 1))
+        call.kept_tails = min(given.window.before + given.window.after + 1, LONG_WINDOW)
+        call.threads = min(given.items, MOST_TAILS // call.kept_tails)
         size = 3 * call.kept_tails * call.threads
         tails = allocate(x, 1, &size, &step, FLOAT64, &address)
         call.tails = <double*>address

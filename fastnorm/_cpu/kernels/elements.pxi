@@ -60,6 +60,15 @@ cdef inline void widen_each(whole_t value, real* to, const char* x, int count) n
         to[i] = value
 
 
+cdef inline void widen_vectors(real* to, const char* x, int dtype, int count) noexcept nogil:
+    cdef Py_ssize_t at = 0
+    while at + LANES <= count:
+        store(to + at, read(x, dtype, at, LANES), LANES, False)
+        at += LANES
+    if at < count:
+        store(to + at, read(x, dtype, at, count - at), count - at, False)
+
+
 cdef void widen(real* to, const char* x, int dtype, int count) noexcept nogil:
     cdef int at = 0
     if dtype == BOOL:
@@ -75,9 +84,27 @@ cdef void widen(real* to, const char* x, int dtype, int count) noexcept nogil:
         widen_each[int64_t](0, to, x, count)
     elif dtype == UINT64:
         widen_each[uint64_t](0, to, x, count)
+    elif dtype == FLOAT32:
+        widen_vectors(to, x, FLOAT32, count)
+    elif dtype == FLOAT64:
+        widen_vectors(to, x, FLOAT64, count)
     else:
-        while at + LANES <= count:
-            store(to + at, read(x, dtype, at, LANES), LANES, False)
-            at += LANES
-        if at < count:
-            store(to + at, read(x, dtype, at, count - at), LANES, False)
+        widen_vectors(to, x, dtype, count)
+
+
+cdef inline void narrow_vectors(char* y, const real* values, int dtype, int count) noexcept nogil:
+    cdef Py_ssize_t at = 0
+    while at + LANES <= count:
+        write(y, dtype, at, load(values + at, LANES), LANES, False)
+        at += LANES
+    if at < count:
+        write(y, dtype, at, load(values + at, count - at), count - at, False)
+
+
+cdef inline void narrow(char* y, const real* values, int dtype, int count) noexcept nogil:
+    if dtype == FLOAT32:
+        narrow_vectors(y, values, FLOAT32, count)
+    elif dtype == FLOAT64:
+        narrow_vectors(y, values, FLOAT64, count)
+    else:
+        narrow_vectors(y, values, dtype, count)

@@ -12,8 +12,7 @@ from fastnorm._cpu.kernels.simd cimport (
     at_least, at_most, choose, first_lanes, flags, lane_sum, less, magnitude, multiply_add,
     numbers_among, only, prefetch, splat, square_root,
 )
-from fastnorm._cpu.series_job cimport SCRATCH_VECTORS, SeriesJob
-from fastnorm._cpu.thresholds cimport SECTION
+from fastnorm._cpu.series_job cimport MOST_LANES, SCRATCH_VECTORS, SeriesJob
 from fastnorm._series cimport (
     ARRAYS, MOST_LEVELS, REMAINDERS, RESULTS, TABLE, VALID, VALUES, WEIGHTS, WINDOWS, Level,
     SeriesCall, Stretch,
@@ -37,7 +36,7 @@ cdef inline void move_by(uintptr_t* at, const Level* level, Py_ssize_t turns) no
 cdef void run_items(void* context, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
     cdef const SeriesJob* job = <const SeriesJob*>context
     cdef const SeriesCall* call = job.call
-    cdef real* scratch = job.scratch + thread * job.scratch_values
+    cdef real* scratch = job.scratch + thread * SCRATCH_VECTORS * MOST_LANES
     cdef Py_ssize_t index[MOST_LEVELS]
     cdef uintptr_t at[6]
     cdef Py_ssize_t rest = start, item

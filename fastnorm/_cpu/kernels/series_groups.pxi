@@ -6,15 +6,10 @@
 from libc.float cimport DBL_MIN
 
 from fastnorm._cpu.thresholds cimport WHOLE_GROUP
-from fastnorm._series cimport STANDARDIZE, TALLY, TALLY_AND_SCORE, UNSTANDARDIZE, Tally
+from fastnorm._series cimport STANDARDIZE, TALLY, TALLY_AND_SCORE, UNSTANDARDIZE
 
 cdef enum:
-    FIELDS = 6  # of a Tally
     PLAIN_TERMS = 8  # are added up before their sum joins the compensated one
-
-
-cdef struct Tallies:
-    vec scale, pivot, rest, mean, var, count
 
 
 cdef struct Staged:
@@ -122,19 +117,6 @@ cdef inline void score(Tallies by, Staged s, const SeriesCall* call) noexcept no
         set_vector(s.values, at, (anchored(s, &by, at) - by.mean) * factor)
 
 
-cdef void swap_with_table(const Lanes* lanes, Tallies* tallies, bint outward) noexcept nogil:
-    cdef real* fields = <real*>tallies
-    cdef real* own
-    cdef int lane, field
-    for lane in range(lanes.count):
-        own = <real*>(lanes.series[lane][TABLE] + lanes.stretches[lane].row * lanes.call.along[TABLE])
-        for field in range(FIELDS):
-            if outward:
-                own[field] = fields[field * LANES + lane]
-            else:
-                fields[field * LANES + lane] = own[field]
-
-
 cdef inline void run_staged(const Lanes* lanes, Staged s, bint has_remainders) noexcept nogil:
     cdef const SeriesCall* call = lanes.call
     cdef vec one = splat(1)
@@ -157,11 +139,11 @@ cdef inline void run_staged(const Lanes* lanes, Staged s, bint has_remainders) n
         swap_with_table(lanes, &copied, True)
     else:
         score(found, s, call)
-        scatter(lanes, s.values, 0, s.length)
+        scatter(lanes, s.values)
 
 
 cdef void run_groups(const Lanes* lanes, real* scratch) noexcept nogil:
-    cdef Py_ssize_t size = lanes.length * LANES
+    cdef Py_ssize_t size = (lanes.length + LANES) * LANES
     cdef Staged s = Staged(scratch, scratch + size, scratch + 2 * size, lanes.length, False)
     gather(lanes, VALUES, s.values, 0, s.length)
     if lanes.call.data[REMAINDERS]:
@@ -171,4 +153,4 @@ cdef void run_groups(const Lanes* lanes, real* scratch) noexcept nogil:
         run_staged(lanes, s, False)
 
 
-assert sizeof(Tally) == FIELDS * sizeof(real) and 3 * <int>WHOLE_GROUP <= <int>SCRATCH_VECTORS
+assert 3 * (<int>WHOLE_GROUP + LANES) <= <int>SCRATCH_VECTORS

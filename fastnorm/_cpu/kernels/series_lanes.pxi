@@ -1,10 +1,17 @@
 # Moves the lanes' items between their arrays and float64 buffers of one vector for each position.
-# Positions count from each lane's own first one. From the includer: elements.pxi.
+# Positions count from each lane's own first one. A buffer needs room for whole squares of LANES
+# positions. From the includer: elements.pxi.
 
-from fastnorm._call cimport DType, item_size
+from libc.string cimport memset
+
+from fastnorm._call cimport UINT8, DType, item_size
+
+
+cdef extern from "simd_gather.h" nogil:
+    void transpose(real* to, Py_ssize_t to_step, const real* source, Py_ssize_t step)
 
 cdef enum:
-    MOVED = 128  # positions at a time, so that all the lanes find their buffer in the L1 cache
+    MOVED = 128  # positions at a time, so that a row for each lane fits a Stage
 
 
 cdef struct Lanes:
@@ -14,6 +21,10 @@ cdef struct Lanes:
     const Stretch* stretches[8]
     Py_ssize_t length  # of the longest stretch
     Py_ssize_t lowest, highest  # No lane reads beyond these.
+
+
+cdef struct Tallies:
+    vec scale, pivot, rest, mean, var, count  # a Tally in each lane
 
 
 cdef inline vec vector_at(const real* buffer, Py_ssize_t position) noexcept nogil:
@@ -35,90 +46,129 @@ cdef inline void add_lane(Lanes* lanes, const uintptr_t* at, const Stretch* own)
     lanes.highest = max(lanes.highest, own.high - own.first)
 
 
-cdef struct Move:
-    char* staged
+cdef struct Span:
+    # What a lane reaches of some positions, in one array.
     char* series
     const int64_t* order
-    Py_ssize_t staged_step, step, first, stop
+    Py_ssize_t step, first, count
+    Py_ssize_t skipped  # the positions before the first
 
 
-cdef inline void copy_each(Move m, int size, bint is_ordered, bint outward) noexcept nogil:
+cdef inline Span span_of(
+    const Lanes* lanes, int lane, int array, Py_ssize_t start, Py_ssize_t count
+) noexcept nogil:
+    cdef const Stretch* own = lanes.stretches[lane]
+    cdef Py_ssize_t first = max(own.first + start, own.low)
+    cdef Py_ssize_t stop = min(own.first + start + count, own.stop if array == RESULTS else own.high)
+    return Span(
+        lanes.series[lane][array], lanes.call.order, lanes.call.along[array], first,
+        max(stop - first, 0), min(first - own.first - start, count),
+    )
+
+
+cdef inline char* place_in(Span span, Py_ssize_t at) noexcept nogil:
+    return span.series + (span.order[span.first + at] if span.order else span.first + at) * span.step
+
+
+cdef inline void copy_each(char* dense, Span span, int size, bint outward) noexcept nogil:
     cdef Py_ssize_t at
     cdef char* own
-    for at in range(m.first, m.stop):
-        own = m.series + (m.order[at] if is_ordered else at) * m.step
-        if size > 8:
-            prefetch(<uintptr_t>own + 64)  # for the next items, as so many rows elude the hardware
-        memcpy(own if outward else m.staged, m.staged if outward else own, size)
-        m.staged += m.staged_step
+    for at in range(span.count):
+        own = place_in(span, at)
+        memcpy(own if outward else dense + at * size, dense + at * size if outward else own, size)
 
 
-cdef inline void copy_sized(Move m, int size, bint outward) noexcept nogil:
-    if m.order:
-        copy_each(m, size, True, outward)
-    else:
-        copy_each(m, size, False, outward)
-
-
-cdef inline void copy(Move m, int size, bint outward) noexcept nogil:
+cdef inline void copy(char* dense, Span span, int size, bint outward) noexcept nogil:
     if size == 8:
-        copy_sized(m, 8, outward)
+        copy_each(dense, span, 8, outward)
     elif size == 4:
-        copy_sized(m, 4, outward)
+        copy_each(dense, span, 4, outward)
     elif size == 2:
-        copy_sized(m, 2, outward)
-    elif size == 1:
-        copy_sized(m, 1, outward)
-    elif size == 16:
-        copy_sized(m, 16, outward)
-    elif size == 32:
-        copy_sized(m, 32, outward)
+        copy_each(dense, span, 2, outward)
     else:
-        copy_sized(m, 8 * LANES, outward)
+        copy_each(dense, span, 1, outward)
 
 
-cdef inline bint lie_abreast(const Lanes* lanes, int array, int item) noexcept nogil:
-    """Whether the lanes are neighbours in memory, at every position."""
-    cdef bint abreast = lanes.count == LANES
-    cdef int lane
+cdef inline void move_vectors(real* buffer, Span span, int dtype, bint outward) noexcept nogil:
+    """Each position of the span is a whole vector."""
+    cdef Py_ssize_t at
+    cdef char* own
+    for at in range(span.count):
+        own = place_in(span, at)
+        prefetch(<uintptr_t>own + 64)  # for the next items: the hardware cannot follow many rows
+        if outward:
+            write(own, dtype, 0, vector_at(buffer, at), LANES, False)
+        else:
+            set_vector(buffer, at, read(own, dtype, 0, LANES))
+
+
+cdef inline void move_abreast(real* buffer, Span span, int dtype, bint outward) noexcept nogil:
+    if dtype == FLOAT64:
+        move_vectors(buffer, span, FLOAT64, outward)
+    elif dtype == FLOAT32:
+        move_vectors(buffer, span, FLOAT32, outward)
+    else:
+        move_vectors(buffer, span, dtype, outward)
+
+
+cdef inline bint lie_abreast(const Lanes* lanes, int array) noexcept nogil:
+    """Whether the lanes are neighbours in memory at every position, in a type that `read` takes."""
+    cdef int dtype = lanes.call.types[array], item = item_size(<DType>dtype), lane
+    cdef bint abreast = lanes.count == LANES and (dtype <= FLOAT64 or UINT8 <= dtype <= UINT16)
     for lane in range(1, lanes.count):
         abreast &= lanes.stretches[lane] == lanes.stretches[0]
         abreast &= lanes.series[lane][array] - lanes.series[0][array] == lane * item
     return abreast
 
 
-cdef inline void move(
-    const Lanes* lanes, int array, char* staged, Py_ssize_t start, Py_ssize_t count, bint outward
-) noexcept nogil:
-    """In the array's own type. It skips what lies beyond a lane's reach."""
-    cdef int item = item_size(<DType>lanes.call.types[array]), lane
-    cdef bint abreast = lie_abreast(lanes, array, item)
-    cdef const Stretch* own
-    cdef Move m
-    m.order, m.step, m.staged_step = lanes.call.order, lanes.call.along[array], LANES * item
-    for lane in range(1 if abreast else lanes.count):
-        own, m.series = lanes.stretches[lane], lanes.series[lane][array]
-        m.first = max(own.first + start, own.low)
-        m.stop = min(own.first + start + count, own.stop if array == RESULTS else own.high)
-        if m.first < m.stop:
-            m.staged = staged + ((m.first - own.first - start) * LANES + lane) * item
-            copy(m, LANES * item if abreast else item, outward)
+cdef inline void read_row(real* row, Span span, int dtype) noexcept nogil:
+    cdef int item = item_size(<DType>dtype)
+    cdef Stage raw
+    if span.step == item and not span.order:
+        widen(row, place_in(span, 0), dtype, span.count)
+    elif dtype == FLOAT64:
+        copy(<char*>row, span, item, False)
+    else:
+        copy(<char*>raw.values, span, item, False)
+        widen(row, <char*>raw.values, dtype, span.count)
+
+
+cdef inline void write_row(const real* row, Span span, int dtype) noexcept nogil:
+    cdef int item = item_size(<DType>dtype)
+    cdef Stage raw
+    if span.step == item and not span.order:
+        narrow(place_in(span, 0), row, dtype, span.count)
+    elif dtype == FLOAT64:
+        copy(<char*>row, span, item, True)
+    else:
+        narrow(<char*>raw.values, row, dtype, span.count)
+        copy(<char*>raw.values, span, item, True)
 
 
 cdef void gather(
     const Lanes* lanes, int array, real* to, Py_ssize_t start, Py_ssize_t count
 ) noexcept nogil:
-    """What lies beyond a lane's reach may be any number."""
-    cdef int dtype = lanes.call.types[array]
-    cdef Py_ssize_t done = 0, some
-    cdef Stage raw
+    """With 0 for what lies beyond a lane's reach."""
+    cdef int dtype = lanes.call.types[array], lane
+    cdef Py_ssize_t done = 0, some, at
+    cdef Span span = span_of(lanes, 0, array, start, count)
+    cdef Stage rows
+    if lie_abreast(lanes, array):
+        if span.count < count:
+            memset(to, 0, count * sizeof(vec))
+        move_abreast(to + span.skipped * LANES, span, dtype, False)
+        return
+    memset(rows.values + lanes.count * MOVED, 0, (LANES - lanes.count) * MOVED * sizeof(real))
     while done < count:
         some = min(count - done, MOVED)
-        if dtype == FLOAT64:
-            move(lanes, array, <char*>(to + done * LANES), start + done, some, False)
-        else:
-            move(lanes, array, <char*>raw.values, start + done, some, False)
-            widen(to + done * LANES, <char*>raw.values, dtype, some * LANES)
+        for lane in range(lanes.count):
+            span = span_of(lanes, lane, array, start + done, some)
+            if span.count < some:
+                memset(rows.values + lane * MOVED, 0, some * sizeof(real))
+            if span.count:
+                read_row(rows.values + lane * MOVED + span.skipped, span, dtype)
+        for at in range((some + LANES - 1) // LANES):
+            transpose(to + (done + at * LANES) * LANES, LANES, rows.values + at * LANES, MOVED)
         done += some
 
 
@@ -160,22 +210,37 @@ cdef void fill_absent(
     fill_masked(lanes, buffer, start, count, value)
 
 
-cdef void scatter(
-    const Lanes* lanes, real* results, Py_ssize_t start, Py_ssize_t count
-) noexcept nogil:
+cdef void scatter(const Lanes* lanes, real* results) noexcept nogil:
     cdef int dtype = lanes.call.types[RESULTS], lane
-    cdef Py_ssize_t done = 0, some, at
-    cdef Stage raw
-    cdef char* staged
+    cdef Py_ssize_t done = 0, count = lanes.length, some, at
+    cdef Span span
+    cdef Stage rows
     for lane in range(lanes.count):
         if lanes.stretches[lane].is_keyless:
             fill_lane(results, lane, 0, count, NAN)
-    fill_masked(lanes, results, start, count, 0)
+    fill_masked(lanes, results, 0, count, 0)
+    if lie_abreast(lanes, RESULTS):
+        move_abreast(results, span_of(lanes, 0, RESULTS, 0, count), dtype, True)
+        return
     while done < count:
-        some, staged = min(count - done, MOVED), <char*>(results + done * LANES)
-        if dtype != FLOAT64:
-            staged = <char*>raw.values
-            for at in range(some):
-                write(staged, dtype, at * LANES, vector_at(results, done + at), LANES, False)
-        move(lanes, RESULTS, staged, start + done, some, True)
+        some = min(count - done, MOVED)
+        for at in range((some + LANES - 1) // LANES):
+            transpose(rows.values + at * LANES, MOVED, results + (done + at * LANES) * LANES, LANES)
+        for lane in range(lanes.count):
+            span = span_of(lanes, lane, RESULTS, done, some)
+            if span.count:
+                write_row(rows.values + lane * MOVED, span, dtype)
         done += some
+
+
+cdef void swap_with_table(const Lanes* lanes, Tallies* tallies, bint outward) noexcept nogil:
+    cdef real* fields = <real*>tallies
+    cdef real* own
+    cdef int lane, field
+    for lane in range(lanes.count):
+        own = <real*>(lanes.series[lane][TABLE] + lanes.stretches[lane].row * lanes.call.along[TABLE])
+        for field in range(<int>(sizeof(Tallies) // sizeof(vec))):
+            if outward:
+                own[field] = fields[field * LANES + lane]
+            else:
+                fields[field * LANES + lane] = own[field]

@@ -4,6 +4,10 @@
 # In the buffers, NaN marks a value that is left out. A NaN that counts becomes an infinity, which
 # spoils the same windows.
 
+from fastnorm._cpu.thresholds cimport LONG_WINDOW, SHORT_STRETCH
+from fastnorm._series cimport Window
+
+
 cdef struct Part:
     # Welford's moments of a tail or a head, around its first value.
     vec count, mean, squares, pivot, remainder
@@ -11,17 +15,17 @@ cdef struct Part:
 
 cdef struct Walk:
     const Lanes* lanes
-    Py_ssize_t before, after  # cut down to what the lanes can reach
-    bint is_held  # All that the windows read is staged at once, from `lowest` on.
-    Py_ssize_t lowest
+    Py_ssize_t before, after, lowest  # cut down to what the lanes can reach
+    # The place in the buffers of position 0, for each kind of position. Without a core, they are one.
+    Py_ssize_t before_core, scored, after_core
+    Py_ssize_t staged  # how many places are taken
     double scale
     double least_spread, most_spread  # A pass with a scale writes only the results between these.
     vec largest, smallest  # of the values' sizes, without 0 and infinity
-    real* values  # three sections: for the tails, for the scored values, and for the heads
+    real* values
     real* remainders
-    real* tails  # the count, mean and squares for each position of a section
+    real* tails  # the count, mean and squares for each position of a block
     real* results
-    Part* marks  # the tail at the end of each section of a block
 
 
 cdef inline Part no_part() noexcept nogil:
@@ -33,7 +37,7 @@ cdef inline vec deviation(
 ) noexcept nogil:
     cdef vec moved = vector_at(w.values, at) - part.pivot
     if has_remainders:
-        moved = moved + (vector_at(w.remainders, at) - part.remainder)
+        moved = (moved + vector_at(w.remainders, at)) - part.remainder
     return moved - part.mean
 
 
@@ -50,13 +54,14 @@ cdef inline void absorb(Part* part, const Walk* w, Py_ssize_t at, bint has_remai
     part.squares = multiply_add(gap * (one - share), gap, part.squares)
 
 
-cdef void stage(Walk* w, Py_ssize_t place, Py_ssize_t start, Py_ssize_t count) noexcept nogil:
-    cdef real* values = w.values + place * LANES
-    cdef real* remainders = w.remainders + place * LANES
+cdef Py_ssize_t stage(Walk* w, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    """After those that are staged already. Returns the place of position 0."""
+    cdef Py_ssize_t count = max(stop - start, 0), at
+    cdef real* values = w.values + w.staged * LANES
+    cdef real* remainders = w.remainders + w.staged * LANES
     cdef vec scale = splat(w.scale), largest = w.largest, smallest = w.smallest, x, size
     cdef vec zero = splat(0), infinity = splat(INFINITY)
     cdef vec for_nan = splat(NAN) if w.lanes.call.skips_nan else infinity
-    cdef Py_ssize_t at
     gather(w.lanes, VALUES, values, start, count)
     for at in range(count):
         x = vector_at(values, at)
@@ -70,14 +75,8 @@ cdef void stage(Walk* w, Py_ssize_t place, Py_ssize_t start, Py_ssize_t count) n
         gather(w.lanes, REMAINDERS, remainders, start, count)
         for at in range(count):
             set_vector(remainders, at, vector_at(remainders, at) * scale)
-
-
-cdef inline Py_ssize_t reach(Walk* w, int section, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-    """Where these positions begin in the buffers. They are a section's worth at most."""
-    if w.is_held:
-        return start - w.lowest
-    stage(w, section * SECTION, start, stop - start)
-    return section * SECTION
+    w.staged += count
+    return w.staged - count - start
 
 
 cdef inline void keep(real* tails, Py_ssize_t at, const Part* tail) noexcept nogil:
@@ -87,102 +86,107 @@ cdef inline void keep(real* tails, Py_ssize_t at, const Part* tail) noexcept nog
 
 
 cdef inline void sum_back(
-    Part* tail, Walk* w, Py_ssize_t start, Py_ssize_t stop, bint keeps, bint has_remainders
+    Part* tail, const Walk* w, Py_ssize_t place, Py_ssize_t start, Py_ssize_t stop, bint keeps,
+    bint has_remainders,
 ) noexcept nogil:
-    cdef Py_ssize_t low = max(start, w.lowest), first, place, at
-    cdef Walk own
-    while stop > low:
-        first = max(low, stop - SECTION)
-        place, own = reach(w, 0, first, stop) - first, w[0]
-        for at in range(stop - 1, first - 1, -1):
-            absorb(tail, &own, place + at, has_remainders)
-            if keeps:
-                keep(own.tails, at - start, tail)
-        stop = first
-    for at in range(stop - start if keeps else 0):
+    cdef Py_ssize_t low = min(max(start, w.lowest), stop), at
+    for at in range(stop - 1, low - 1, -1):
+        absorb(tail, w, place + at, has_remainders)
+        if keeps:
+            keep(w.tails, at - start, tail)
+    for at in range(low - start if keeps else 0):
         keep(w.tails, at, tail)
 
 
-cdef inline void score_section(
-    Part tail, Part* head, Walk* w, Py_ssize_t start, Py_ssize_t stop, bint has_remainders
+cdef inline void score_block(
+    Part tail, const Walk* w, Py_ssize_t start, Py_ssize_t stop, bint has_remainders
 ) noexcept nogil:
-    cdef Py_ssize_t scored = reach(w, 1, start, stop), at
-    cdef Py_ssize_t entering = reach(w, 2, start + w.after + 1, stop + w.after + 1)
-    cdef Walk own = w[0]  # No store can change a copy, so its fields stay in registers.
-    cdef real* results = own.results + start % SECTION * LANES
-    cdef vec zero = splat(0), ddof = splat(own.lanes.call.ddof)
-    cdef vec least = splat(own.lanes.call.window.least)
+    """The tail comes with the core, if there is one."""
+    cdef const Window* window = &w.lanes.call.window
+    cdef Py_ssize_t end = start + w.after + 1, at
+    if window.core_start < window.core_stop:
+        sum_back(&tail, w, w.after_core, min(window.core_stop, end), end, False, has_remainders)
+        end = window.core_start
+    sum_back(&tail, w, w.before_core, stop - w.before, end, False, has_remainders)
+    sum_back(&tail, w, w.before_core, start - w.before, stop - w.before, True, has_remainders)
+
+    cdef Part head = no_part()
+    cdef vec zero = splat(0), ddof = splat(w.lanes.call.ddof), least = splat(window.least)
     cdef vec from_tail, from_head, gap, count, spread, z
-    for at in range(stop - start):
-        tail.count, tail.mean = vector_at(own.tails, 3 * at), vector_at(own.tails, 3 * at + 1)
-        tail.squares = vector_at(own.tails, 3 * at + 2)
-        from_tail = only(less(zero, tail.count), deviation(&tail, &own, scored + at, has_remainders))
-        from_head = only(less(zero, head.count), deviation(head, &own, scored + at, has_remainders))
+    cdef const real* kept = w.tails
+    for at in range(start, stop):
+        tail.count, tail.mean, tail.squares = vector_at(kept, 0), vector_at(kept, 1), vector_at(kept, 2)
+        kept += 3 * LANES
+        from_tail = only(less(zero, tail.count), deviation(&tail, w, w.scored + at, has_remainders))
+        from_head = only(less(zero, head.count), deviation(&head, w, w.scored + at, has_remainders))
         gap, count = from_tail - from_head, tail.count + head.count
         # The variance times count², and z from the deviation times count: that saves two divisions.
         spread = count * (tail.squares + head.squares) + (gap * tail.count) * (gap * head.count)
         z = from_tail * tail.count + from_head * head.count
         z = z * square_root((count - ddof) / (count * at_least(spread, splat(2.0**-1000))))
         z = choose(less(count, least), splat(NAN), z)
-        if own.scale != 1:
-            z = choose(less(splat(own.least_spread), spread), z, vector_at(results, at))
-            z = choose(less(spread, splat(own.most_spread)), z, vector_at(results, at))
-        set_vector(results, at, z)
-        absorb(head, &own, entering + at, has_remainders)
+        if w.scale != 1:
+            z = choose(less(splat(w.least_spread), spread), z, vector_at(w.results, at))
+            z = choose(less(spread, splat(w.most_spread)), z, vector_at(w.results, at))
+        set_vector(w.results, at, z)
+        absorb(&head, w, w.after_core + at + w.after + 1, has_remainders)
 
 
-cdef inline void score_block(
-    Walk* w, Py_ssize_t start, Py_ssize_t stop, bint has_remainders
-) noexcept nogil:
-    """A long block sums its tails twice, so as to keep only a section of them at a time."""
-    cdef Py_ssize_t last = (stop - 1 - start) // SECTION, section, first, end, written
-    cdef Part tail = no_part(), head = no_part()
-    end = start + w.after + 1 + w.before
-    for section in range(last, -1, -1):
-        first = min(start + (section + 1) * SECTION, stop)
-        sum_back(&tail, w, first - w.before, end - w.before, False, has_remainders)
-        w.marks[section], end = tail, first
+cdef inline Part core_of(Walk* w) noexcept nogil:
+    cdef vec zero = splat(0)
+    cdef Tallies found = Tallies(splat(1), zero, zero, zero, zero, zero)
+    swap_with_table(w.lanes, &found, False)
+    cdef flags is_not_0 = less(zero, magnitude(found.pivot) + found.var)
+    w.largest = choose(less(found.scale, splat(1)), splat(STEP), w.largest)
+    w.smallest = choose(less(splat(1), only(is_not_0, found.scale)), zero, w.smallest)
 
-    for section in range(last + 1):
-        first, tail = start + section * SECTION, w.marks[section]
-        end = min(first + SECTION, stop)
-        written = first - first % SECTION
-        if w.scale != 1 and first == written:
-            gather(w.lanes, RESULTS, w.results, first, min(w.lanes.length - first, SECTION))
-        sum_back(&tail, w, first - w.before, end - w.before, True, has_remainders)
-        score_section(tail, &head, w, first, end, has_remainders)
-        if end == w.lanes.length or end == written + SECTION:
-            scatter(w.lanes, w.results, written, end - written)
+    cdef vec ratio = splat(w.scale) / found.scale
+    if not w.lanes.call.data[REMAINDERS]:
+        found.mean, found.rest = found.mean + found.rest, zero
+    return Part(
+        found.count, found.mean * ratio, found.var * ratio * ratio * found.count,
+        found.pivot * ratio, found.rest * ratio,
+    )
 
 
 cdef void score_at_scale(
     Walk* w, double scale, double least_spread, double most_spread
 ) noexcept nogil:
-    cdef const SeriesCall* call = w.lanes.call
-    cdef Py_ssize_t block = call.window.before + call.window.after + 1, length = w.lanes.length
-    cdef Py_ssize_t start = 0, span = length + w.after + 1 - w.lowest
-    w.scale, w.least_spread, w.most_spread = scale, least_spread, most_spread
-    w.is_held = span <= 3 * SECTION
-    if w.is_held:
-        stage(w, 0, w.lowest, span)
+    cdef const Window* window = &w.lanes.call.window
+    cdef Py_ssize_t block = window.before + window.after + 1, length = w.lanes.length
+    cdef Py_ssize_t start = 0, end = length + w.after + 1
+    cdef Part core = no_part()
+    w.scale, w.least_spread, w.most_spread, w.staged = scale, least_spread, most_spread, 0
+    if window.core_start < window.core_stop:
+        core = core_of(w)
+        w.before_core = stage(w, w.lowest, window.core_start)
+        w.after_core = stage(w, min(window.core_stop, w.after + 1), end)
+        w.scored = stage(w, 0, length) if window.core_stop else w.after_core
+    else:
+        w.before_core = w.scored = w.after_core = stage(w, w.lowest, end)
+
+    cdef Walk own = w[0]  # No store can change a copy, so its fields stay in registers.
     while start < length:
-        if call.data[REMAINDERS]:
-            score_block(w, start, min(start + block, length), True)
+        if own.lanes.call.data[REMAINDERS]:
+            score_block(core, &own, start, min(start + block, length), True)
         else:
-            score_block(w, start, min(start + block, length), False)
+            score_block(core, &own, start, min(start + block, length), False)
         start += block
+
+
+cdef inline bint any_of(flags where) noexcept nogil:
+    return lane_sum(only(where, splat(1))) > 0
 
 
 cdef void run_windows(const Lanes* lanes, real* scratch) noexcept nogil:
     """Windows whose spread lies beyond 2^±800 are scored again, scaled."""
-    cdef Py_ssize_t size = SECTION * LANES
+    cdef Py_ssize_t size = (LONG_WINDOW + LANES) * LANES
     cdef Walk w
     w.lanes, w.largest, w.smallest = lanes, splat(0), splat(INFINITY)
-    w.before = min(lanes.call.window.before, max(lanes.length - 1 - lanes.lowest, 0))
-    w.after = min(lanes.call.window.after, lanes.highest)
+    w.before, w.after = lanes.call.window.before, min(lanes.call.window.after, lanes.highest)
     w.lowest = max(lanes.lowest, -w.before)
-    w.values, w.remainders, w.tails = scratch, scratch + 3 * size, scratch + 6 * size
-    w.results, w.marks = scratch + 9 * size, <Part*>(scratch + SCRATCH_VECTORS * LANES)
+    w.values, w.remainders = scratch, scratch + 2 * size
+    w.tails, w.results = scratch + 4 * size, scratch + 7 * size
     score_at_scale(&w, 1, 0, 0)
     cdef bint has_huge = any_of(less(splat(HUGE_VALUE), w.largest))
     cdef bint has_tiny = any_of(less(w.smallest, splat(TINY_VALUE)))
@@ -190,7 +194,7 @@ cdef void run_windows(const Lanes* lanes, real* scratch) noexcept nogil:
         score_at_scale(&w, 1 / STEP, TINY_VALUE, INFINITY)
     if has_tiny:
         score_at_scale(&w, STEP, -1, HUGE_VALUE)
+    scatter(lanes, w.results)
 
 
-cdef inline bint any_of(flags where) noexcept nogil:
-    return lane_sum(only(where, splat(1))) > 0
+assert 5 * <int>SHORT_STRETCH < 2 * <int>LONG_WINDOW  # What lies about a core fits the buffers.

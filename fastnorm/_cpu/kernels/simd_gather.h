@@ -65,3 +65,38 @@ static void copy_items(char *to, ptrdiff_t to_step, const char *from, ptrdiff_t 
     if (size == 4) copy_each(to, to_step, from, step, count, 4);
     if (size == 8) copy_each(to, to_step, from, step, count, 8);
 }
+
+#ifdef __clang__
+#define MIXED __builtin_shufflevector
+#else
+#define MIXED(a, b, ...) __builtin_shuffle(a, b, (vec_bits){__VA_ARGS__})
+#endif
+
+/* Trades the upper half of each block of 2 * `width` lanes in a for the lower half in b. */
+PRIMITIVE void trade(vec *a, vec *b, int width) {
+    vec x = *a, y = *b;
+#if VECTOR_BYTES == 64
+    if (width == 1) *a = MIXED(x, y, 0, 8, 2, 10, 4, 12, 6, 14), *b = MIXED(x, y, 1, 9, 3, 11, 5, 13, 7, 15);
+    if (width == 2) *a = MIXED(x, y, 0, 1, 8, 9, 4, 5, 12, 13), *b = MIXED(x, y, 2, 3, 10, 11, 6, 7, 14, 15);
+    if (width == 4) *a = MIXED(x, y, 0, 1, 2, 3, 8, 9, 10, 11), *b = MIXED(x, y, 4, 5, 6, 7, 12, 13, 14, 15);
+#elif VECTOR_BYTES == 32
+    if (width == 1) *a = MIXED(x, y, 0, 4, 2, 6), *b = MIXED(x, y, 1, 5, 3, 7);
+    if (width == 2) *a = MIXED(x, y, 0, 1, 4, 5), *b = MIXED(x, y, 2, 3, 6, 7);
+#else
+    *a = MIXED(x, y, 0, 2), *b = MIXED(x, y, 1, 3);
+#endif
+}
+
+/* Of a square of float64. The steps are from each of its vectors to the next. */
+PRIMITIVE void transpose(real *to, ptrdiff_t to_step, const real *from, ptrdiff_t step) {
+    vec v[LANES];
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES; i++) v[i] = load(from + i * step, LANES);
+#pragma GCC unroll 3
+    for (int width = 1; width < LANES; width *= 2)
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES; i++)
+            if (!(i & width)) trade(v + i, v + i + width, width);
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES; i++) store(to + i * to_step, v[i], LANES, 0);
+}

@@ -23,7 +23,7 @@ struct SeriesCall {
   Index length, items;
   int does, skips_nan;
   double ddof;
-  Index before, after;
+  Index before, after, core_start, core_stop;
   double least;
   int rank, stretch_level;
   struct {
@@ -144,7 +144,7 @@ struct WindowPart {
 
   INLINE double deviation(const Item& item, Index at) const {
     if (count == 0) return 0;
-    return (item.value(at) * scale - pivot) + (item.remainder(at) * scale - remainder) - mean;
+    return (item.value(at) * scale - pivot) + item.remainder(at) * scale - remainder - mean;
   }
 
   INLINE void absorb(const Item& item, Index at) {
@@ -159,16 +159,22 @@ struct WindowPart {
 // With a scale, it writes only the results whose spread then lies far from the ends of the range.
 INLINE void score_block(const Item& item, Index start, Index stop, double scale, double* tails) {
   const SeriesCall& call = item.call;
-  const Index low = clamped(start - call.before, item.own.low, start);
   WindowPart tail = {scale}, head = {scale};
-  for (Index at = clamped(start + call.after, start, item.own.high - 1); at >= low; --at) {
-    tail.absorb(item, at);
-    if (at - low >= call.kept_tails) continue;
-    double* kept = tails + 3 * (at - low);
+  Index end = clamped(start + call.after + 1, start, item.own.high);
+  if (call.core_start < call.core_stop) {
+    const Tally core = item.row();
+    const double ratio = scale / core.scale, squares = core.var * ratio * ratio * core.count;
+    tail = {scale, core.count, core.mean * ratio, squares, core.pivot * ratio, core.rest * ratio};
+    while (end > start + call.core_stop) tail.absorb(item, --end);
+    end = start + call.core_start;
+  }
+  for (Index at = stop - 1; at >= start; --at) {
+    while (end > at - call.before && end > item.own.low) tail.absorb(item, --end);
+    double* kept = tails + 3 * (at - start);
     kept[0] = tail.count, kept[1] = tail.mean, kept[2] = tail.squares;
   }
   for (Index at = start; at < stop; ++at) {
-    const double* kept = tails + 3 * (clamped(at - call.before, low, at) - low);
+    const double* kept = tails + 3 * (at - start);
     tail.count = kept[0], tail.mean = kept[1], tail.squares = kept[2];
     const double from_tail = tail.deviation(item, at), from_head = head.deviation(item, at);
     const double gap = from_tail - from_head, count = tail.count + head.count;
