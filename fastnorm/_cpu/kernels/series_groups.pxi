@@ -17,6 +17,7 @@ cdef struct Staged:
     real* weights
     real* remainders
     Py_ssize_t length
+    Ahead ahead
     bint has_remainders
 
 
@@ -85,6 +86,7 @@ cdef inline void tally(Tallies* found, Staged s, bint skips_nan) noexcept nogil:
     while start < s.length:
         count = total = squares = zero
         for at in range(start, min(start + PLAIN_TERMS, s.length)):
+            fetch(s.ahead, at)
             weight = vector_at(s.weights, at)
             value = only(less(zero, weight), anchored(s, found, at))
             term = weight * unit * value
@@ -114,6 +116,7 @@ cdef inline void score(Tallies by, Staged s, const SeriesCall* call) noexcept no
     if call.does != STANDARDIZE:
         factor = rstd_of(&by, splat(call.ddof))
     for at in range(s.length):
+        fetch(s.ahead, at)
         set_vector(s.values, at, (anchored(s, &by, at) - by.mean) * factor)
 
 
@@ -144,7 +147,7 @@ cdef inline void run_staged(const Lanes* lanes, Staged s, bint has_remainders) n
 
 cdef void run_groups(const Lanes* lanes, real* scratch) noexcept nogil:
     cdef Py_ssize_t size = (lanes.length + LANES) * LANES
-    cdef Staged s = Staged(scratch, scratch + size, scratch + 2 * size, lanes.length, False)
+    cdef Staged s = Staged(scratch, scratch + size, scratch + 2 * size, lanes.length, ahead_of(lanes), False)
     gather(lanes, VALUES, s.values, 0, s.length)
     if lanes.call.data[REMAINDERS]:
         gather(lanes, REMAINDERS, s.remainders, 0, s.length)

@@ -46,6 +46,32 @@ cdef inline void add_lane(Lanes* lanes, const uintptr_t* at, const Stretch* own)
     lanes.highest = max(lanes.highest, own.high - own.first)
 
 
+cdef struct Ahead:
+    # Where the next items probably lie. They are fetched during these ones' arithmetic.
+    uintptr_t values, results
+    Py_ssize_t values_step, results_step
+
+
+cdef inline Ahead ahead_of(const Lanes* lanes) noexcept nogil:
+    """Right behind these, if their positions are dense. Otherwise it names one harmless place."""
+    cdef const SeriesCall* call = lanes.call
+    cdef uintptr_t starts[2]
+    cdef Py_ssize_t steps[2]
+    cdef int array, last = lanes.count - 1
+    for array in range(RESULTS + 1):
+        starts[array], steps[array] = <uintptr_t>call, 0
+        if not call.order and call.along[array] == item_size(<DType>call.types[array]):
+            starts[array] = <uintptr_t>lanes.series[last][array]
+            starts[array] += lanes.stretches[last].stop * call.along[array]
+            steps[array] = LANES * call.along[array]
+    return Ahead(starts[VALUES], starts[RESULTS], steps[VALUES], steps[RESULTS])
+
+
+cdef inline void fetch(Ahead ahead, Py_ssize_t at) noexcept nogil:
+    prefetch(ahead.values + at * ahead.values_step)
+    prefetch(ahead.results + at * ahead.results_step)
+
+
 cdef struct Span:
     # What a lane reaches of some positions, in one array.
     char* series

@@ -15,6 +15,7 @@ cdef struct Part:
 
 cdef struct Walk:
     const Lanes* lanes
+    Ahead ahead
     Py_ssize_t before, after, lowest  # cut down to what the lanes can reach
     # The place in the buffers of position 0, for each kind of position. Without a core, they are one.
     Py_ssize_t before_core, scored, after_core
@@ -117,6 +118,7 @@ cdef inline void score_block(
     for at in range(start, stop):
         tail.count, tail.mean, tail.squares = vector_at(kept, 0), vector_at(kept, 1), vector_at(kept, 2)
         kept += 3 * LANES
+        fetch(w.ahead, at)
         from_tail = only(less(zero, tail.count), deviation(&tail, w, w.scored + at, has_remainders))
         from_head = only(less(zero, head.count), deviation(&head, w, w.scored + at, has_remainders))
         gap, count = from_tail - from_head, tail.count + head.count
@@ -183,6 +185,7 @@ cdef void run_windows(const Lanes* lanes, real* scratch) noexcept nogil:
     cdef Py_ssize_t size = (LONG_WINDOW + LANES) * LANES
     cdef Walk w
     w.lanes, w.largest, w.smallest = lanes, splat(0), splat(INFINITY)
+    w.ahead = ahead_of(lanes)
     w.before, w.after = lanes.call.window.before, min(lanes.call.window.after, lanes.highest)
     w.lowest = max(lanes.lowest, -w.before)
     w.values, w.remainders = scratch, scratch + 2 * size
