@@ -32,7 +32,8 @@ def _in_order_of(x: Container, column: Any, axis: int) -> Any:
             raise ValueError(f"by runs along {dims[0]!r}, but must run along {x.axes[axis].name!r}")
         has_index = dims[0] in getattr(column, "indexes", ())
         column = column.to_series() if has_index else column.values
-    if x.is_labelled and isinstance(column, getattr(sys.modules.get("pandas"), "Series", ())):
+    has_labels = isinstance(column, getattr(sys.modules.get("pandas"), "Series", ()))
+    if x.is_labelled and has_labels:
         order = order_along(column.index, len(column), "by", True, x, axis)
         return column if order is AS_IT_IS else column.iloc[order]
     column = column.compute() if hasattr(column, "dask") else column

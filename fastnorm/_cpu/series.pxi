@@ -13,7 +13,8 @@ from fastnorm._series cimport SeriesCall
 cdef bint run_series(const SeriesCall* call) noexcept nogil:
     cdef Py_ssize_t series = call.items // call.levels[call.stretch_level].size
     cdef int threads = threads_for(series * call.length, call.items)
-    cdef char* memory = <char*>malloc(threads * SCRATCH_VECTORS * MOST_LANES * sizeof(double) + LINE)
+    cdef size_t each = SCRATCH_VECTORS * MOST_LANES * sizeof(double)
+    cdef char* memory = <char*>malloc(threads * each + LINE)
     if memory == NULL:
         return False
     cdef SeriesJob job = SeriesJob(call, <double*>(memory + -<uintptr_t>memory % LINE))

@@ -174,7 +174,7 @@ cdef int run_series(const SeriesCall* given, View x) except -1:
         size = 3 * call.kept_tails * call.threads
         tails = allocate(x, 1, &size, &step, FLOAT64, &address)
         call.tails = <double*>address
-    describe_flat(&launch, SCORE_WINDOWS if given.does == WINDOWS else SCORE_GROUPS, call.threads, 1)
+    describe_flat(&launch, SCORE_GROUPS if tails is None else SCORE_WINDOWS, call.threads, 1)
     launch.variant.features.x = given.types[<int>VALUES]
     launch.variant.features.y = given.types[<int>RESULTS]
     launch.variant.features.weight = given.types[<int>WEIGHTS]

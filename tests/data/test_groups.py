@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastnorm
 from fastnorm import Moments, moments, standardize, unstandardize, zscore
+from fastnorm._data.sorting import sorted_by
 from tests.data.exact import exact_zscore, noise
 from tests.data.rational import assert_within, by_groups, hard_series, score_among
 from tests.data.test_exact import floats
@@ -243,3 +244,15 @@ def test_a_plain_arrays_statistics_need_codes(codes, error):
         moments([1, 2], by=codes)
     with pytest.raises(error, match="codes"):
         standardize([1, 2], [0, 0], [1, 1], by=codes)
+
+
+@each("groups", [1, 255, 256, 257, 70_000, 2**24])
+def test_positions_are_sorted_by_code_and_keep_their_order(groups):
+    codes = np.random.default_rng(0).integers(-1, groups, 50_000)
+    last = np.where(codes < 0, groups, codes)
+    order, starts = sorted_by(codes, groups)
+    assert_array_equal(order, last.argsort(kind="stable"))
+    assert_array_equal(np.diff(starts), np.bincount(last, minlength=groups + 1))
+    no_order, same_starts = sorted_by(codes[order], groups)
+    assert no_order is None
+    assert_array_equal(same_starts, starts)

@@ -147,7 +147,9 @@ cdef inline void run_staged(const Lanes* lanes, Staged s, bint has_remainders) n
 
 cdef void run_groups(const Lanes* lanes, real* scratch) noexcept nogil:
     cdef Py_ssize_t size = (lanes.length + LANES) * LANES
-    cdef Staged s = Staged(scratch, scratch + size, scratch + 2 * size, lanes.length, ahead_of(lanes), False)
+    cdef Staged s = Staged(
+        scratch, scratch + size, scratch + 2 * size, lanes.length, ahead_of(lanes), False
+    )
     gather(lanes, VALUES, s.values, 0, s.length)
     if lanes.call.data[REMAINDERS]:
         gather(lanes, REMAINDERS, s.remainders, 0, s.length)

@@ -85,7 +85,8 @@ cdef inline Span span_of(
 ) noexcept nogil:
     cdef const Stretch* own = lanes.stretches[lane]
     cdef Py_ssize_t first = max(own.first + start, own.low)
-    cdef Py_ssize_t stop = min(own.first + start + count, own.stop if array == RESULTS else own.high)
+    cdef Py_ssize_t stop = own.stop if array == RESULTS else own.high
+    stop = min(own.first + start + count, stop)
     return Span(
         lanes.series[lane][array], lanes.call.order, lanes.call.along[array], first,
         max(stop - first, 0), min(first - own.first - start, count),
@@ -93,7 +94,8 @@ cdef inline Span span_of(
 
 
 cdef inline char* place_in(Span span, Py_ssize_t at) noexcept nogil:
-    return span.series + (span.order[span.first + at] if span.order else span.first + at) * span.step
+    at += span.first
+    return span.series + (span.order[at] if span.order else at) * span.step
 
 
 cdef inline void copy_each(char* dense, Span span, int size, bint outward) noexcept nogil:
@@ -262,9 +264,10 @@ cdef void scatter(const Lanes* lanes, real* results) noexcept nogil:
 cdef void swap_with_table(const Lanes* lanes, Tallies* tallies, bint outward) noexcept nogil:
     cdef real* fields = <real*>tallies
     cdef real* own
+    cdef Py_ssize_t step = lanes.call.along[TABLE]
     cdef int lane, field
     for lane in range(lanes.count):
-        own = <real*>(lanes.series[lane][TABLE] + lanes.stretches[lane].row * lanes.call.along[TABLE])
+        own = <real*>(lanes.series[lane][TABLE] + lanes.stretches[lane].row * step)
         for field in range(<int>(sizeof(Tallies) // sizeof(vec))):
             if outward:
                 own[field] = fields[field * LANES + lane]

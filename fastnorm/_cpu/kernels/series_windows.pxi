@@ -17,7 +17,7 @@ cdef struct Walk:
     const Lanes* lanes
     Ahead ahead
     Py_ssize_t before, after, lowest  # cut down to what the lanes can reach
-    # The place in the buffers of position 0, for each kind of position. Without a core, they are one.
+    # Where position 0 lies in the buffers, for each kind of position. With no core, all are one.
     Py_ssize_t before_core, scored, after_core
     Py_ssize_t staged  # how many places are taken
     double scale
@@ -42,7 +42,9 @@ cdef inline vec deviation(
     return moved - part.mean
 
 
-cdef inline void absorb(Part* part, const Walk* w, Py_ssize_t at, bint has_remainders) noexcept nogil:
+cdef inline void absorb(
+    Part* part, const Walk* w, Py_ssize_t at, bint has_remainders
+) noexcept nogil:
     cdef vec x = vector_at(w.values, at), one = splat(1)
     cdef flags counts = numbers_among(first_lanes(LANES), x), is_empty = less(part.count, one)
     part.pivot = choose(is_empty, x, part.pivot)
@@ -116,7 +118,8 @@ cdef inline void score_block(
     cdef vec from_tail, from_head, gap, count, spread, z
     cdef const real* kept = w.tails
     for at in range(start, stop):
-        tail.count, tail.mean, tail.squares = vector_at(kept, 0), vector_at(kept, 1), vector_at(kept, 2)
+        tail.count, tail.mean = vector_at(kept, 0), vector_at(kept, 1)
+        tail.squares = vector_at(kept, 2)
         kept += 3 * LANES
         fetch(w.ahead, at)
         from_tail = only(less(zero, tail.count), deviation(&tail, w, w.scored + at, has_remainders))

@@ -76,9 +76,12 @@ static void copy_items(char *to, ptrdiff_t to_step, const char *from, ptrdiff_t 
 PRIMITIVE void trade(vec *a, vec *b, int width) {
     vec x = *a, y = *b;
 #if VECTOR_BYTES == 64
-    if (width == 1) *a = MIXED(x, y, 0, 8, 2, 10, 4, 12, 6, 14), *b = MIXED(x, y, 1, 9, 3, 11, 5, 13, 7, 15);
-    if (width == 2) *a = MIXED(x, y, 0, 1, 8, 9, 4, 5, 12, 13), *b = MIXED(x, y, 2, 3, 10, 11, 6, 7, 14, 15);
-    if (width == 4) *a = MIXED(x, y, 0, 1, 2, 3, 8, 9, 10, 11), *b = MIXED(x, y, 4, 5, 6, 7, 12, 13, 14, 15);
+    if (width == 1) *a = MIXED(x, y, 0, 8, 2, 10, 4, 12, 6, 14);
+    if (width == 1) *b = MIXED(x, y, 1, 9, 3, 11, 5, 13, 7, 15);
+    if (width == 2) *a = MIXED(x, y, 0, 1, 8, 9, 4, 5, 12, 13);
+    if (width == 2) *b = MIXED(x, y, 2, 3, 10, 11, 6, 7, 14, 15);
+    if (width == 4) *a = MIXED(x, y, 0, 1, 2, 3, 8, 9, 10, 11);
+    if (width == 4) *b = MIXED(x, y, 4, 5, 6, 7, 12, 13, 14, 15);
 #elif VECTOR_BYTES == 32
     if (width == 1) *a = MIXED(x, y, 0, 4, 2, 6), *b = MIXED(x, y, 1, 5, 3, 7);
     if (width == 2) *a = MIXED(x, y, 0, 1, 4, 5), *b = MIXED(x, y, 2, 3, 6, 7);

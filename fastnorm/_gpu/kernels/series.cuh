@@ -49,10 +49,12 @@ struct Item {
   }
 
   INLINE char* place(int array, Index at) const {
-    return call.data[array] + offsets[array] + (call.order ? call.order[at] : at) * call.along[array];
+    const Index position = call.order ? call.order[at] : at;
+    return call.data[array] + offsets[array] + position * call.along[array];
   }
   INLINE Tally& row() const {
-    return *reinterpret_cast<Tally*>(call.data[TABLE] + offsets[TABLE] + own.row * call.along[TABLE]);
+    char* own_rows = call.data[TABLE] + offsets[TABLE];
+    return *reinterpret_cast<Tally*>(own_rows + own.row * call.along[TABLE]);
   }
   INLINE double value(Index at) const { return load_one<double>(place(VALUES, at), variant::x, 0); }
   INLINE double remainder(Index at) const {
@@ -180,8 +182,9 @@ INLINE void score_block(const Item& item, Index start, Index stop, double scale,
     const double gap = from_tail - from_head, count = tail.count + head.count;
     const double spread =
         count * (tail.squares + head.squares) + (gap * tail.count) * (gap * head.count);
-    const double z = (from_tail * tail.count + from_head * head.count) *
-                     sqrt((count - call.ddof) / (count * (spread < 0x1p-1000 ? 0x1p-1000 : spread)));
+    const double divisor = count * (spread < 0x1p-1000 ? 0x1p-1000 : spread);
+    const double z =
+        (from_tail * tail.count + from_head * head.count) * sqrt((count - call.ddof) / divisor);
     if (scale == 1 || (scale < 1 ? spread > TINY_VALUE : spread < HUGE_VALUE)) {
       item.put(at, count < call.least ? not_a_number() : z);
     }
