@@ -16,7 +16,7 @@ from fastnorm._data import plain, series, tallies
 from fastnorm._data.anchors import Anchor, Anchored, merged_summaries, summary
 from fastnorm._data.kernels import on_host
 from fastnorm._data.options import Axes, Rescaling, Scoring
-from fastnorm._results import undefined_where_empty
+from fastnorm._results import Moments, undefined_where_empty
 
 LANES = 509  # of a checksum. A prime, so that a table's columns do not fall in step with them.
 
@@ -119,7 +119,7 @@ def _merged_tables(parts: list[Tallied]) -> Tallied:
     return Tallied(codes, whole)
 
 
-def field_of(name: str, axes: Axes, reading: Reading, whole: Findings) -> Any:
+def moments_of(axes: Axes, reading: Reading, whole: Findings) -> Moments:
     """With x's rank."""
     if isinstance(whole.summary, Anchored):
         found = undefined_where_empty(whole.summary.moved(Anchor()))
@@ -129,8 +129,8 @@ def field_of(name: str, axes: Axes, reading: Reading, whole: Findings) -> Any:
         (codes, some), (axis, _, groups) = whole.summary, reading.keys
         table = numpy.zeros((*some.shape[:-2], groups, tallies.FIELDS))
         table[..., codes, :] = some
-        return getattr(series.moments_in(table, axis, reading.is_weighted), name)
-    return numpy.expand_dims(getattr(found, name), axes)
+        return series.moments_in(table, axis, reading.is_weighted)
+    return Moments(*(numpy.expand_dims(f, axes) for f in (found.count, found.mean, found.var)))
 
 
 def score_chunk(

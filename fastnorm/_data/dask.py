@@ -17,13 +17,13 @@ from dask.task_spec import DataNode
 
 from fastnorm import _core
 from fastnorm._arrays import view
-from fastnorm._containers import Sample, opened
+from fastnorm._containers import Groups, Sample, opened
 from fastnorm._data.chunks import (
     Findings,
     Reading,
-    field_of,
     measure_chunk,
     merged_findings,
+    moments_of,
     rescale_chunk,
     score_chunk,
 )
@@ -44,16 +44,21 @@ def moments(sample: Sample, axes: Axes) -> Moments:
     x, arrays = sample.values, _arrays(sample)
     reading = _reading(sample, arrays)
     example = view(opened(_example(x), "x").values, "x")
-    whole = _first_pass(reading, arrays, axes, False)
-    counts = "i8" if sample.weights is None else "f8"
-    fields = [
-        da.map_blocks(
-            partial(field_of, name, axes, reading), whole, meta=numpy.empty((0,) * x.ndim, dtype)
-        )
-        for name, dtype in [("count", counts), ("mean", "f8"), ("var", "f8")]
-    ]
+    whole = _first_pass(reading, arrays, sample.keys, axes, False)
+    meta = numpy.empty((0,) * x.ndim, object)
+    blocks = da.map_blocks(partial(numpy.full, (1,) * x.ndim), whole, meta=meta).compute()
+
+    def nested(blocks: Any, name: str) -> Any:
+        is_one = isinstance(blocks, Moments)
+        return getattr(blocks, name) if is_one else [nested(each, name) for each in blocks]
+
+    # The fields are worked out here, since that takes several times the memory that they do.
+    found = numpy.asarray(
+        numpy.frompyfunc(partial(moments_of, axes, reading), 1, 1)(blocks)
+    ).tolist()
+    fields = [numpy.block(nested(found, name)) for name in ("count", "mean", "var")]
     gone = axes if sample.keys is None else ()
-    return Moments(*[beside(example, numpy.squeeze(f, gone)) for f in dask.compute(*fields)])
+    return Moments(*[beside(example, numpy.squeeze(field, gone)) for field in fields])
 
 
 def zscore(sample: Sample, options: Scoring, out: Any = None) -> Any:
@@ -65,7 +70,7 @@ def zscore(sample: Sample, options: Scoring, out: Any = None) -> Any:
     if any(x.numblocks[axis] > 1 for axis in options.axes):
         if options.window:
             return _over_windows(work, sample, arrays[1], options.axes[0], options.window, meta)
-        whole = _with_own_tasks(_first_pass(reading, arrays, options.axes, True))
+        whole = _with_own_tasks(_first_pass(reading, arrays, sample.keys, options.axes, True))
     return da.map_blocks(work, *arrays, whole, meta=meta)
 
 
@@ -154,12 +159,19 @@ def _chunked_like(x: Any, operand: Any, name: str, whole_axis: int | None = None
     return operand.rechunk(changes) if changes else operand
 
 
-def _first_pass(reading: Reading, arrays: list[Any], axes: Axes, is_read_again: bool) -> Any:
+def _first_pass(
+    reading: Reading, arrays: list[Any], keys: Groups | None, axes: Axes, is_read_again: bool
+) -> Any:
     """An array of x's rank with one block along each of `axes`. A block is a Findings."""
     meta = numpy.empty((0,) * arrays[0].ndim, object)
     parts = da.map_blocks(partial(measure_chunk, reading, axes, is_read_again), *arrays, meta=meta)
     if not axes:
         return parts
+    if keys is not None and len(keys.codes) and hasattr(parts, "blocks"):  # not in query planning
+        # Chunks with like keys merge first, so that the parts which wait hold few keys each.
+        starts = numpy.cumsum(arrays[0].chunks[keys.axis]) - arrays[0].chunks[keys.axis]
+        order = keys.codes.take(starts, mode="clip").argsort(kind="stable")
+        parts = parts.blocks[(slice(None),) * keys.axis + (order.tolist(),)]
     tree = {"axis": axes, "keepdims": True, "split_every": FAN_IN, "concatenate": False}
     return da.reduction(parts, _merge, _merge, **tree, dtype=object, meta=meta)
 

@@ -5,6 +5,10 @@ from libc.string cimport memcpy
 
 import numpy
 
+
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void* address)
+
 cdef enum:
     BUCKET_BITS = 8  # The first sort goes by this many of a code's upper bits.
     MOST_LOW_BITS = 15  # The others ride above the position until the second.
@@ -42,6 +46,7 @@ cdef void fill_buckets(
         group = group_of(codes[at], groups)
         bucket = group >> low_bits
         order[min(ends[bucket], length - 1)] = (group & low) << POSITION_BITS | at
+        prefetch(order + min(ends[bucket] + 16, length))  # The hardware cannot follow so many.
         ends[bucket] += 1
 
 
@@ -84,6 +89,8 @@ def sorted_by(const int64_t[::1] codes, int64_t groups):
     with nogil:
         fill_buckets(&positions[0], &bucket_ends[0], codes, groups, low_bits)
     bounds = numpy.minimum(numpy.maximum.accumulate(bucket_ends[:buckets]), len(order))
+    if low_bits == 0:  # Each bucket is a group.
+        return order, numpy.concatenate([[0], bounds])
     bucket_ends, spare = bounds, numpy.empty(numpy.diff(bounds, prepend=0).max(), numpy.int64)
     with nogil:
         for bucket in range(buckets):

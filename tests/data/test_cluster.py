@@ -109,6 +109,7 @@ def test_a_workers_memory_does_not_grow_with_the_store(client, tmp_path):
     assert max(growth) < FEW
 
 
+@pytest.mark.filterwarnings("ignore:Sending large graph")  # The climatology is in it.
 def test_nor_with_a_monthly_climatology(client, tmp_path):
     pandas, xarray = map(pytest.importorskip, ["pandas", "xarray"])
     client.run(exec, "import zarr, fastnorm._data.dask")
@@ -126,7 +127,9 @@ def test_nor_with_a_monthly_climatology(client, tmp_path):
     x, z = (daily(zarr.open(tmp_path / f"{name}240.zarr")[:, :9]) for name in ("in", "out"))
     july = x.time.dt.month == 7
     exact_zscore(x[july].values, nan_policy="omit").check(z[july].values)
-    assert max(growth) < FEW
+    # The last merge holds the year's tallies three times: its parts, its result, and that as sent.
+    tallies = 12 * CHUNK[1] * 48 / CHUNK_BYTES
+    assert max(growth) < FEW + 3 * tallies
 
 
 def test_nor_does_the_threaded_schedulers(tmp_path):

@@ -160,6 +160,8 @@ def test_with_query_planning():
         z = zscore(x, mask=mask)
         fit = moments(lazy, axis=0, mask=mask)
         np.testing.assert_allclose(zscore(lazy, mask=lazy > 1e6 - 1).compute(), z, atol=1e-13)
+        for how in {"by": np.arange(40) % 3}, {"weights": np.arange(40)}, {"window": 6}:
+            np.testing.assert_allclose(zscore(lazy, **how).compute(), zscore(x, **how), atol=1e-13)
         np.testing.assert_allclose(zscore(lazy, 1).compute(), zscore(x, 1), atol=1e-13)
         y = standardize(lazy, fit.mean, fit.std(), channel_axis=1, mask=mask)
         np.testing.assert_allclose(y.compute(), z, atol=1e-8)

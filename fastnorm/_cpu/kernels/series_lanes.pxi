@@ -5,6 +5,7 @@
 from libc.string cimport memset
 
 from fastnorm._call cimport UINT8, DType, item_size
+from fastnorm._cpu.thresholds cimport SCATTERED_AHEAD
 
 
 cdef extern from "simd_gather.h" nogil:
@@ -78,6 +79,7 @@ cdef struct Span:
     const int64_t* order
     Py_ssize_t step, first, count
     Py_ssize_t skipped  # the positions before the first
+    Py_ssize_t last  # of the series, from the first
 
 
 cdef inline Span span_of(
@@ -89,7 +91,7 @@ cdef inline Span span_of(
     stop = min(own.first + start + count, stop)
     return Span(
         lanes.series[lane][array], lanes.call.order, lanes.call.along[array], first,
-        max(stop - first, 0), min(first - own.first - start, count),
+        max(stop - first, 0), min(first - own.first - start, count), lanes.call.length - 1 - first,
     )
 
 
@@ -103,6 +105,8 @@ cdef inline void copy_each(char* dense, Span span, int size, bint outward) noexc
     cdef char* own
     for at in range(span.count):
         own = place_in(span, at)
+        if span.order:
+            prefetch(<uintptr_t>place_in(span, min(at + SCATTERED_AHEAD, span.last)))
         memcpy(own if outward else dense + at * size, dense + at * size if outward else own, size)
 
 
