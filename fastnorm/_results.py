@@ -175,12 +175,13 @@ def merged(parts: Sequence[Moments]) -> Moments:
         for at, part in enumerate(parts)
         for name in ("mean", "var", "count")
     }
-    if len(keys := {getattr(part, "by", None) for part in parts}) > 1:
+    places = [getattr(part, "by", None) for part in parts]
+    if len({frozenset(by) if isinstance(by, tuple) else by for by in places}) > 1:
         raise ValueError(
-            f"the parts have their keys in different places, or some have none: {keys}"
+            f"the parts have their keys in different places, or some have none: {set(places)}"
         )
     mean, var, count = parts[0]._fieldwise(_merged_fields, fields, [True, False, False])
-    by = keys.pop()
+    by = places[0]
     return Moments(count, mean, var) if by is None else KeyedMoments(count, mean, var, by)
 
 

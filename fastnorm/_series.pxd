@@ -26,7 +26,8 @@ cdef enum Pass:
 
 
 # The moments of `x * scale - pivot - rest`, which are exact at any mean and any magnitude. The
-# scale is 1, or 2^∓600 if the largest value lies beyond 2^±400.
+# scale is 1, or 2^∓600 if the largest value lies beyond 2^±400. Only a constant has a variance
+# of 0. Very unequal weights can leave it subnormal, and that gives NaN.
 cdef struct Tally:
     double scale, pivot, rest, mean, var, count
 

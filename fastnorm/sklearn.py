@@ -51,7 +51,7 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
     """
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> StandardScaler:
-        """Add the rows of `X` to the fit. `y` is ignored."""
+        """Add the rows of `X` to the fit. `y` is ignored. Dense rows' weights must be 0 or more."""
         if self._can_fit(X):
             self._absorb(X, True, sample_weight)
         else:
@@ -109,7 +109,9 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         is_first = not hasattr(self, "n_samples_seen_")
         self._validate_params()
         table = validate_data(self, X, reset=is_first, **self._reading(copy))
-        weights = None if sample_weight is None else _check_sample_weight(sample_weight, table)
+        weights = sample_weight
+        if weights is not None:
+            weights = _check_sample_weight(weights, table, ensure_non_negative=True)
         seen = moments(table, axis=0, nan_policy="omit", weights=weights)
         _refuse_infinity(table, seen if weights is None else None)  # Weight 0 would hide one.
         if not is_first:

@@ -12,6 +12,12 @@ from pyarrow import compute
 from fastnorm._containers.columnar import Columnar, ColumnKeys
 from fastnorm._containers.keys import MISSING, Coded, has_objects, without_gaps
 
+PLAINER = {
+    pyarrow.string_view(): pyarrow.large_string(),
+    pyarrow.binary_view(): pyarrow.large_binary(),
+    pyarrow.float16(): pyarrow.float32(),
+}
+
 
 class ArrowKeys(ColumnKeys):
     def column_of(self, given: Any) -> Any:
@@ -23,8 +29,14 @@ class ArrowKeys(ColumnKeys):
         )
         if pyarrow.types.is_nested(column.type):
             raise TypeError(f"by is {column.type}, which cannot be a key")
-        # Arrow cannot sort a dictionary, and each chunk has its own.
-        return column.cast(getattr(column.type, "value_type", column.type))
+        # Arrow cannot sort a dictionary, take from a view, or add half floats.
+        stored = getattr(column.type, "value_type", column.type)
+        wanted = PLAINER.get(stored, stored)
+        if pyarrow.types.is_dictionary(column.type):
+            return pyarrow.chunked_array(
+                [each.dictionary.cast(wanted).take(each.indices) for each in column.chunks], wanted
+            )
+        return column.cast(wanted)
 
     def codes_of(self, column: Any) -> Coded:
         if pyarrow.types.is_floating(column.type):
@@ -46,7 +58,11 @@ class Arrow(Columnar):
 
     @staticmethod
     def column_named(obj: Any, name: Hashable) -> Any:
-        return obj.column(name) if name in getattr(obj, "column_names", ()) else None
+        return (
+            obj.column(name)
+            if isinstance(name, str) and name in getattr(obj, "column_names", ())
+            else None
+        )
 
     @staticmethod
     def without(obj: Any, names: list[Hashable]) -> Any:

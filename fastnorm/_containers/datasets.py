@@ -30,7 +30,8 @@ def measured(measure: Callable[..., Moments], x: Any, dim: Any) -> Moments:
     return replace(next(iter(found.values()), Moments(0, 0, 0)), count=count, mean=mean, var=var)
 
 
-def rescaled(rescale: Callable[[Any], Any], x: Any, statistics: Iterable[Any]) -> Any:
+def rescaled(rescale: Callable[[Any], Any], x: Any, statistics: Iterable[Any], dim: Any) -> Any:
+    """`dim` is that of any keys. A variable that lacks it passes through."""
     passed = {
         key
         for statistic in statistics
@@ -40,6 +41,7 @@ def rescaled(rescale: Callable[[Any], Any], x: Any, statistics: Iterable[Any]) -
         ).tolist()  # A file may hold one bare.
         if key not in statistic
     }
+    passed |= {key for key in x if dim is not None and dim not in x[key].dims}
     return x.assign(_each(lambda key: rescale(x[key]), [key for key in x if key not in passed]))
 
 

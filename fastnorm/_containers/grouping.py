@@ -8,8 +8,11 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
+import numpy
+
 from fastnorm._containers.base import Axis, Container
 from fastnorm._containers.keys import Keys
+from fastnorm._containers.kinds import opened
 from fastnorm._containers.matching import AS_IT_IS, order_along
 from fastnorm._containers.named import KeyColumn
 
@@ -31,6 +34,9 @@ def _in_order_of(x: Container, column: Any, axis: int) -> Any:
         if not x.is_table and x.is_labelled and dims[0] != x.axes[axis].name:
             raise ValueError(f"by runs along {dims[0]!r}, but must run along {x.axes[axis].name!r}")
         has_index = dims[0] in getattr(column, "indexes", ())
+        if x.is_labelled and not (has_index and x.axes[axis].labels is not None):
+            blank = column.copy(deep=False, data=numpy.zeros(shape, bool))
+            opened(blank, "by").check_other_labels(x)
         column = column.to_series() if has_index else column.values
     has_labels = isinstance(column, getattr(sys.modules.get("pandas"), "Series", ()))
     if x.is_labelled and has_labels:

@@ -10,6 +10,7 @@ import numpy
 from fastnorm import _checks
 from fastnorm._arrays import view
 from fastnorm._arrays.libraries import library_of
+from fastnorm._codes import DType
 
 MISSING = -1  # the code of a missing key
 SPARE_CODES = 1 << 24  # how far a plain array's codes may run beyond their own number
@@ -27,10 +28,22 @@ class Keys:
         if isinstance(given, numpy.ndarray):
             return given
         if library_of(given):
-            return view(given, "by").library.download(given)
-        column = numpy.asarray(given)
-        # NumPy would make text of a NaN beside text.
-        return numpy.array(given, object) if column.dtype.kind in "SU" else column
+            own = view(given, "by")
+            is_half = own.dtype < DType.FLOAT32  # NumPy has no bfloat16.
+            return own.library.download(
+                own.library.cast(given, DType.FLOAT32) if is_half else given
+            )
+        if (
+            hasattr(given, "to_pylist") and given.null_count
+        ):  # NumPy would miss a dictionary's nulls.
+            given = given.to_pylist()
+        is_list = isinstance(given, list | tuple)
+        if not (is_list and any(isinstance(key, str | bytes | tuple) for key in given)):
+            column = numpy.asarray(given)
+            if column.dtype.kind != "f" or not (abs(column) >= 2**53).any():
+                return column
+        # NumPy would make text of a NaN beside text, and round large integers beside a missing one.
+        return numpy.fromiter(getattr(given, "to_pylist", lambda: given)(), object, len(given))
 
     def codes_of(self, column: Any) -> Coded:
         return array_codes(column)
@@ -81,6 +94,10 @@ class PlainKeys(Keys):
 
     def labelled(self) -> tuple[Any, Any]:
         column = self.columns[0]
+        if column.dtype.kind == "f" and numpy.isnan(column).any():  # as nullable integers arrive
+            whole = numpy.nan_to_num(column).clip(-(2**62), 2**62)
+            if (whole % 1 == 0).all():
+                column = numpy.ma.array(whole, numpy.int64, mask=numpy.isnan(column))
         if len(self.columns) > 1 or (column.dtype.kind not in "biu" and len(column)):
             kind = f"holds {column.dtype.name}" if len(self.columns) == 1 else "is several arrays"
             raise TypeError(

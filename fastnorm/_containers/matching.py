@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy
@@ -145,6 +145,7 @@ def positions(own: Any, wanted: Any, name: str, x_name: str, may_lack: bool = Fa
     else:
         own = _index(own)
         wanted = _with_levels_of(own, _index(wanted), name, x_name)
+        refuse_rounding([own, wanted], f"{name} and {x_name}")
         if own.equals(wanted):
             return AS_IT_IS
         if not own.is_unique:
@@ -155,6 +156,19 @@ def positions(own: Any, wanted: Any, name: str, x_name: str, may_lack: bool = Fa
         label = wanted[at] if isinstance(wanted, list) else wanted[at : at + 1].tolist()[0]
         raise ValueError(f"{name} lacks {x_name}'s label {label!r}")
     return found
+
+
+def refuse_rounding(indexes: Sequence[Any], names: str) -> None:
+    """pandas compares numbers of different kinds as float64, where large integers fall together."""
+    if len({index.nlevels for index in indexes}) > 1:
+        return
+    for levels in zip(*(getattr(i, "levels", [i]) for i in indexes if len(i)), strict=True):
+        kinds = [level.dtype.kind for level in levels]
+        wholes = [level for level in levels if level.dtype.kind in "iu" and len(level)]
+        is_mixed = len(set(kinds) & set("iuf")) > 1
+        if is_mixed and any(max(int(each.max()), -int(each.min())) > 2**53 for each in wholes):
+            types = " and ".join(dict.fromkeys(str(level.dtype) for level in levels))
+            raise ValueError(f"{names} have labels of {types}, too large to compare: use one type")
 
 
 def _index(labels: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sized
+from collections.abc import Hashable, Mapping, Set, Sized
 from typing import Any, NamedTuple
 
 from fastnorm._containers.base import Container
 from fastnorm._containers.kinds import owner_of
+
+MOST_NAMES = 64  # A longer list is of the keys themselves.
 
 
 class KeyColumn(NamedTuple):
@@ -35,7 +37,7 @@ def parted(x: Any, by: Any, weights: Any = None) -> Parted:
         if not _is_name(kind, x, given):
             return given
         if (column := kind.column_named(x, given)) is None:
-            lack = "no column or coordinate of that name" if kind.is_labelled else "no labels"
+            lack = "no one column or coordinate of that name" if kind.is_labelled else "no labels"
             raise ValueError(f"{argument} is {given!r}, but x has {lack}")
         names.append(given)
         return column
@@ -51,6 +53,8 @@ def parted(x: Any, by: Any, weights: Any = None) -> Parted:
 
 
 def _key_column(given: Any, keys: Any) -> KeyColumn:
+    if isinstance(keys, Mapping | Set):
+        raise TypeError(f"by is a {type(keys).__name__}, but must have a key for each position")
     is_of_x = keys is not given
     return KeyColumn(getattr(keys, "name", given if is_of_x else None), keys, is_of_x)
 
@@ -71,12 +75,12 @@ def _is_several(kind: type[Container], x: Any, by: Any) -> bool:
     """Whether a list is of names and columns, rather than of the keys themselves."""
     if not (isinstance(by, list | tuple) and by) or _is_name(kind, x, by):
         return False
-    if not _is_scalar(by[0]) and not isinstance(by[0], tuple):
+    if any(not (_is_scalar(each) or isinstance(each, tuple)) for each in by[:MOST_NAMES]):
         return True
-    if not kind.is_labelled:
+    if not kind.is_labelled or len(by) > MOST_NAMES or not all(isinstance(n, Hashable) for n in by):
         return False
-    if len(by) not in getattr(x, "shape", [len(x)]):
-        return isinstance(by[0], str) or kind.column_named(x, by[0]) is not None
-    names = [each for each in by if isinstance(each, tuple) or _is_scalar(each)]
-    is_distinct = len(set(names)) == len(names)
-    return is_distinct and all(kind.column_named(x, name) is not None for name in names)
+    is_named = [kind.column_named(x, name) is not None for name in by]
+    if isinstance(by[0], str) and len(by) not in getattr(x, "shape", [len(x)]):
+        return True
+    # A mistyped name is likelier than keys that all differ, of which some name columns.
+    return len(set(by)) == len(by) and (any if isinstance(by[0], str) else all)(is_named)

@@ -26,7 +26,7 @@ class PolarsKeys(ColumnKeys):
         numbers = column.cast(polars.Categorical) if column.dtype == polars.String else column
         numbers = numbers.to_physical()
         is_missing = column.is_null().to_numpy() if column.has_nulls() else numpy.False_
-        is_whole = numbers.dtype.is_integer() and numbers.dtype != polars.Int128
+        is_whole = numbers.dtype.is_integer() and "128" not in str(numbers.dtype)
         coded = is_whole and offset_codes(numbers.fill_null(strategy="min").fill_null(0).to_numpy())
         if not coded:
             ranks = numbers.rank("dense").fill_null(0).to_numpy()
@@ -39,7 +39,11 @@ class Polars(Columnar):
 
     @staticmethod
     def column_named(obj: Any, name: Hashable) -> Any:
-        return obj.get_column(name) if name in getattr(obj, "columns", ()) else None
+        return (
+            obj.get_column(name)
+            if isinstance(name, str) and name in getattr(obj, "columns", ())
+            else None
+        )
 
     @staticmethod
     def without(obj: Any, names: list[Hashable]) -> Any:

@@ -125,6 +125,8 @@ class Xarray(Container):
 
     @classmethod
     def unkeyed(cls, obj: Any, name: str, by: Any) -> tuple[Container, int, Any]:
+        if by in getattr(obj, "coords", ()) and not obj[by].dims:  # It is of that one key.
+            obj = obj.expand_dims(by)
         own = cls(obj, name)
         axis = obj.dims.index(by) if by in obj.dims else 0
         return own, axis, own.axes[axis].labels if by in obj.dims else None

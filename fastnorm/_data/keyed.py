@@ -56,7 +56,13 @@ def keyed_operand(x: Container, keyed: Keyed, given: Any, name: str) -> Containe
     """Any columns of keys become the labels of its rows."""
     if is_dataset(given) or not (kind := owner_of(given, name)).is_labelled:
         return operand(x, given, name)
-    return kind.unkeyed(given, name, kind.key_place(keyed.groups.axis, keyed.names))[0]
+    own, _, labels = kind.unkeyed(given, name, kind.key_place(keyed.groups.axis, keyed.names))
+    # One row may serve every key, unless a column that x lacks could be the row's own key.
+    if labels is None and own.is_table and len(own.axes) == 2:
+        columns = x.axes[1].labels if x.is_table and len(x.axes) == 2 else own.axes[1].labels[:1]
+        if not set(own.axes[1].labels) <= set(columns):
+            raise ValueError(f"{name} lacks the columns of the keys, {keyed.names}")
+    return own
 
 
 def keyed_statistic_for(x: Container, keyed: Keyed, own: Container) -> Sample:

@@ -103,14 +103,14 @@ def zscore(
     window : int or "expanding", optional
         Scores each position by that many that end at it, or by all so far, along the one reduced
         axis. With `by`, they are those of its own key. A NaN spoils only the windows that hold it.
-        The float64 bound grows by ``max(1, window / 100)``.
+        The float64 bound is multiplied by ``max(1, window / 100)``.
     center : bool, default False
         Whether the window lies around its position. An even one has one more before it than after.
     min_count : int, optional
         A window that counts fewer values gives NaN. The default is `window`, or 1 if that is
         "expanding", so lower it to score the windows that have gaps.
     weights : array or a column's name, optional
-        Finite, and 0 or more. They count as repeats, so `ddof` is taken from their sum. A value of
+        From 0 to 1e280. They count as repeats, so `ddof` is taken from their sum. A value of
         weight 0 is scored, but affects no statistic. They are shaped as `mask` is, or are a vector
         along the one reduced axis. Not with `window`.
     dim : name or sequence of names, optional

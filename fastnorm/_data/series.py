@@ -22,9 +22,10 @@ from fastnorm._data.doubts import LARGE
 from fastnorm._data.kernels import measure, moments_on_host, on_host
 from fastnorm._data.options import Axes, Rescaling, Scoring, Window
 from fastnorm._data.sorting import sorted_by
-from fastnorm._results import Moments, undefined_where_empty
+from fastnorm._results import LEAST_NORMAL, LEAST_VARIANCE, Moments, undefined_where_empty
 
 FIRST, STOP, LOW, HIGH, ROW = range(5)  # of a Stretch
+HEAVIEST = 1e280  # of the weights, so that no sum of them overflows
 LONGEST = 2**48  # No series is, and the kernels can add up a few of these.
 SCALE, PIVOT, REST, MEAN, VAR, COUNT = range(tallies.FIELDS)
 
@@ -71,13 +72,16 @@ class Series(NamedTuple):
         return tuple(strides.get(axis, 0) for axis in range(len(own)))
 
 
-def cut(sample: Sample, axes: Axes, window: int = 0) -> Series:
+def cut(sample: Sample, axes: Axes, window: int = 0, by_code: bool = True) -> Series:
+    """Unless the groups are wanted `by_code`, the codes that no position has are left out."""
     keys, shape = sample.keys, sample.values.shape
     axis = max(reversed(axes), key=lambda each: shape[each])
     if keys is None:
         order, starts = None, numpy.array([0, shape[axis]])
     else:
         order, starts = sorted_by(keys.codes, keys.groups)
+        if not by_code:
+            starts = numpy.append(starts[:-2][starts[:-2] < starts[1:-1]], starts[-2:])
     sizes = numpy.diff(starts)
     most = _core.stretch_length(sizes.max(), window)
     pieces = numpy.maximum(-(-sizes // most), 1)
@@ -87,7 +91,7 @@ def cut(sample: Sample, axes: Axes, window: int = 0) -> Series:
     first = low + (numpy.arange(len(group)) - bounds[group]) * most
     stop = numpy.minimum(first + most, high)
     reach = (low, high) if window else (first, stop)
-    is_keyless = group == (-1 if keys is None else keys.groups)
+    is_keyless = group == (-1 if keys is None else len(sizes) - 1)
     stretches = numpy.stack([first, stop, *reach, group, is_keyless], 1)
     return Series(_checked(sample), axes, axis, order, most, stretches, bounds, _remainders(sample))
 
@@ -105,8 +109,8 @@ def refuse_bad_weights(weights: Any) -> None:
     with own.library.activate(own.device):
         numbers = own.library.cast(own.obj, own.float_type)
         for end in (numbers.min().item(), numbers.max().item()):
-            if not 0 <= end < math.inf:
-                raise ValueError(f"weights holds {end}, but each must be finite, and 0 or more")
+            if not 0 <= end <= HEAVIEST:
+                raise ValueError(f"weights holds {end}, but each must be from 0 to {HEAVIEST}")
 
 
 def _remainders(sample: Sample) -> Any:
@@ -151,7 +155,8 @@ def moments_in(table: Any, key_axis: int | None, is_weighted: bool) -> Moments:
     scale, pivot, rest, mean, var, count = (fields[at, ...] for at in range(tallies.FIELDS))
     count = count.astype(numpy.float64 if is_weighted else numpy.int64)
     found = Anchored(Anchor(scale, pivot, rest), Moments(count, mean, var)).moved(Anchor())
-    return undefined_where_empty(found)
+    var = numpy.where((var > 0) & (var < LEAST_NORMAL), LEAST_VARIANCE, found.var)  # at any scale
+    return undefined_where_empty(Moments(count, found.mean, var))
 
 
 def moments(sample: Sample, axes: Axes) -> Moments:
@@ -165,7 +170,7 @@ def zscore(sample: Sample, options: Scoring, out: Any = None, table: Any = None)
     """By `table`, if the sample is a chunk of the whole that it describes."""
     if options.window:
         return _over_windows(sample, options, options.window, out)
-    series = cut(sample, options.axes)
+    series = cut(sample, options.axes, by_code=table is not None)
     wanted = {"ddof": options.ddof, "dtype": options.dtype, "out": out}
     if table is None:
         if len(options.axes) == 1 and len(series.stretches) == len(series.bounds) - 1:
@@ -176,7 +181,7 @@ def zscore(sample: Sample, options: Scoring, out: Any = None, table: Any = None)
 
 def _over_windows(sample: Sample, options: Scoring, window: Window, out: Any) -> Any:
     before, after, least = window.within(LONGEST)
-    series = cut(sample, options.axes, before + after + 1)
+    series = cut(sample, options.axes, before + after + 1, by_code=False)
     run = partial(series.run, Pass.WINDOWS, ddof=options.ddof, dtype=options.dtype, out=out)
     fewest, length = max(least, options.ddof // 1 + 1), series.length
     if before + after < length:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, overload
 from fastnorm import _checks
 from fastnorm._containers import Container, Groups, Sample, is_dataset, opened
 from fastnorm._containers.fields import in_order_of
+from fastnorm._containers.grouping import dim_of
 from fastnorm._containers.matching import common_unit
 from fastnorm._containers.named import KeyColumn, parted
 from fastnorm._data.keyed import (
@@ -191,7 +192,9 @@ def _rescale(
 
     if channel_axis is not None or out is not None:
         raise TypeError("the data is a Dataset, which takes neither channel_axis nor out")
-    return parts.rejoined(datasets.rescaled(rescaled, parts.data, (mean, std)))
+    return parts.rejoined(
+        datasets.rescaled(rescaled, parts.data, (mean, std), dim_of(parts.by or []))
+    )
 
 
 def _known(

@@ -8,6 +8,7 @@ import numpy
 
 cdef Py_ssize_t fields = sizeof(Tally) // sizeof(double)
 FIELDS = fields
+cdef double LEAST_VARIANCE = 2.0**-1074
 cdef Tally NOTHING = Tally(1, 0, 0, 0, 0, 0)
 
 
@@ -31,10 +32,13 @@ cdef Tally merged_pair(Tally a, Tally b) noexcept nogil:
     if b.count == 0:
         return a
     cdef double scale = min(a.scale, b.scale), count = a.count + b.count
+    cdef bint varies = a.var > 0 or b.var > 0
     a, b = at_scale(a, scale), at_scale(b, scale)
     cdef double a_share = a.count / count, b_share = b.count / count
     cdef double gap = ((b.pivot - a.pivot) + (b.rest - a.rest)) + (b.mean - a.mean)
     a.var = a.var * a_share + b.var * b_share + (gap * a_share) * (gap * b_share)
+    if a.var == 0 and (varies or gap != 0):
+        a.var = LEAST_VARIANCE
     a.mean, a.count = a.mean + gap * b_share, count
     hand_over(&a.mean, &a.pivot)
     hand_over(&a.mean, &a.rest)

@@ -42,7 +42,7 @@ def test_each_group_is_exact_alone(name, keys, device):
 
 
 @each("name", HARD)
-@each("unit", [1, 1e-300, 1e300])
+@each("unit", [1, 1e-300, 1e270])
 def test_weights_of_any_size_are_exact(name, unit, device):
     weights = np.random.default_rng(1).uniform(0.1, 9, 120) * unit
     z = scored(device, HARD[name], weights=weights, by=np.arange(120) // 30)
@@ -68,6 +68,17 @@ def test_any_values_and_options(device, data):
     ddof, omits = data.draw(st.sampled_from([0, 1]) if weights is None else st.just(0)), True
     z = scored(device, x, 0, ddof, "omit", by=keys, weights=weights)
     assert_within(z, by_groups(x, keys, weights, ddof, omits))
+
+
+@each("length", [1, 5000])
+@pytest.mark.parametrize(
+    ("values", "weights"),
+    [([0, 1e-100], [1, 1e-130]), ([0, 1e-10], [1, 1e-305]), ([1e130, 1.1e130], [1e10, 1e-290])],
+)
+def test_a_variance_too_small_to_hold_gives_nan(values, weights, length, device):
+    x, weights = np.repeat(values, length), np.repeat(weights, length)
+    assert np.isnan(scored(device, x, weights=weights)).all()
+    assert np.isnan(device.get(moments(device.put(x), weights=weights).std()))
 
 
 def test_weights_count_as_repeats(device):
@@ -166,6 +177,15 @@ def test_working_memory_is_that_of_the_codes(way):
     assert peak < x.nbytes / 4
 
 
+def test_unused_codes_take_no_memory():
+    x = noise((50_000, 40))
+    tracemalloc.start()
+    zscore(x, by=np.arange(len(x)) % 2 * 24_000, out=x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 2
+
+
 def test_a_mask_and_writing_in_place(device):
     x, valid = noise((120, 6)), noise((120, 6), seed=1) > 2
     own = device.put(np.where(valid, x, nan).astype(x.dtype))
@@ -218,6 +238,8 @@ def test_fractional_counts_are_taken_wherever_moments_are(device):
         ({"weights": [1, -1, 1]}, ValueError, "weights holds -1"),
         ({"weights": [1, nan, 1]}, ValueError, "weights holds nan"),
         ({"weights": [1, inf, 1]}, ValueError, "weights holds inf"),
+        ({"weights": [1, 1e308, 1]}, ValueError, "from 0 to 1e"),
+        ({"by": dict(enumerate("aba"))}, TypeError, "by is a dict"),
         ({"weights": [1, 1]}, ValueError, r"weights has shape \(2,\)"),
         ({"weights": [1, 1, 1], "axis": None}, ValueError, "one reduced axis"),
         ({"weights": "w"}, ValueError, "x has no labels"),

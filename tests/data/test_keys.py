@@ -119,6 +119,80 @@ def test_one_keys_statistics_serve_no_other(kind):
     assert_array_equal(standardize(new, fit.mean, fit.std(), by="k")["a"], [nan, 1])
 
 
+BIG = 2**60
+
+
+@each("kind", ["pandas", "polars", "arrow", "numpy"])
+@pytest.mark.parametrize(
+    "by",
+    [
+        [BIG, BIG + 1, None, BIG],
+        [2**63, 2**63 + 1, nan, 2**63],
+        pd.Series([BIG, BIG + 1, None, BIG], dtype="Int64"),
+        pl.Series([BIG, BIG + 1, None, BIG]),
+        pa.array([BIG, BIG + 1, None, BIG]),
+        pa.array(["a", "b", None, "a"], pa.string_view()),
+        pa.table(pl.DataFrame({"k": ["a", "b", None, "a"]}).cast(pl.Categorical))["k"],
+    ],
+    ids=["list", "unsigned", "pandas", "polars", "arrow", "view", "dictionary"],
+)
+def test_keys_from_another_library_stay_apart(kind, by):
+    frame = pd.DataFrame({"a": [1, 10, 3, 30]})
+    if kind == "arrow" and isinstance(by, list):
+        by = [
+            key if key != key or key is None else key % 2**63 for key in by
+        ]  # Arrow infers int64.
+    x = frame.a.to_numpy() if kind == "numpy" else KINDS[kind](frame)["a"]
+    assert_array_equal(zscore(x, by=by), [-1, 0, nan, 1])
+    if kind != "numpy":
+        assert len(moments(x, by=by).count) == 2
+
+
+def test_large_keys_are_never_compared_as_floats():
+    frame = pd.DataFrame({"id": [BIG, BIG + 1], "a": [1, 2]})
+    fit = moments(frame, by="id")
+    both = fit + moments(pd.DataFrame({"id": [], "a": []}), by="id")
+    assert both.mean.a.to_dict() == {BIG: 1, BIG + 1: 2}
+    with pytest.raises(ValueError, match="too large to compare"):
+        fit + moments(pd.DataFrame({"id": [1, None], "a": [1, 2]}), by="id")
+    with pytest.raises(ValueError, match="too large to compare"):
+        standardize(frame.astype({"id": float}), fit.mean, 1, by="id")
+
+
+def test_tuples_and_nullable_codes_are_keys():
+    pairs = [(1, 2), (1, 3)] * 2
+    for x in (np.array([1, 10, 3, 30]), pd.Series([1, 10, 3, 30])):
+        for by in (pairs, pd.MultiIndex.from_tuples(pairs)):
+            assert_array_equal(zscore(x, by=by), [-1, -1, 1, 1])
+    assert_array_equal(moments([1, 2, 3], by=pd.array([1, None, 0], "Int64")).mean, [3, 1])
+
+
+@each("rows", [2, 3, 4])
+def test_a_mistyped_name_is_not_taken_for_a_key(rows):
+    with pytest.raises(ValueError, match="'typo', but x has no"):
+        zscore(pd.DataFrame(np.ones((rows, 3)), columns=list("abx")), by=["a", "b", "typo"])
+
+
+def test_one_row_serves_every_key_only_if_it_has_no_key():
+    fit = moments(pl.DataFrame({"k": [1], "a": [1]}), by="k")
+    new = pl.DataFrame({"j": [1, 2], "a": [3, 5]})
+    with pytest.raises(ValueError, match="lacks the columns of the keys"):
+        standardize(new, fit.mean, 1, by="j")
+    assert standardize(new, fit.mean.drop("k"), 1, by="j")["a"].to_list() == [2, 4]
+
+
+def test_what_xarrays_keys_and_statistics_carry_is_honoured():
+    x = xr.DataArray([1, 10, 3, 30], {"id": ("t", [1, 2, 3, 4])}, "t")
+    with pytest.raises(ValueError, match="by has another coordinate 'id'"):
+        zscore(x, by=xr.DataArray(list("aabb"), {"id": ("t", [1, 3, 2, 4])}, "t"))
+
+    data = xr.Dataset({"heat": field(40), "land": ("lat", [1, 0, 1])})
+    climate = data.groupby("time.month").mean()
+    xr.testing.assert_identical(standardize(data, climate, 1, by="time.month").land, data.land)
+    january = standardize(data.heat, climate.heat.sel(month=1), 1, by="time.month")
+    assert_array_equal(january.notnull().all(["lat", "lon"]), data.time.dt.month == 1)
+
+
 def test_pandas_keys_and_weights_are_matched_by_label():
     frame = sales().set_index(np.arange(40)[::-1])
     numbers, shuffled = frame[["a", "b"]], frame.sample(frac=1, random_state=0)
@@ -149,7 +223,7 @@ def test_statistics_are_never_matched_to_keys_by_position():
         standardize([1, 2], pd.Series([5, 6], [1, 2]), 1, by=[0, 1])
     with pytest.raises(ValueError, match="lacks the columns of the keys"):
         standardize(pl.from_pandas(frame), pl.DataFrame({"a": [0] * 4, "b": [0] * 4}), 1, by="shop")
-    with pytest.raises(ValueError, match="'store', but x has no column"):
+    with pytest.raises(ValueError, match="'store', but x has no one column"):
         zscore(frame, by=["shop", "store"])
 
 

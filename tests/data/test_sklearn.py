@@ -177,3 +177,11 @@ def test_fit_transform_runs_a_subclasss_own_methods():
 
     scaled = OfLogarithms().fit_transform(np.array([[1.0], [10], [100]]))
     assert_allclose(scaled.ravel(), [-(1.5**0.5), 0, 1.5**0.5], atol=1e-12)
+
+
+def test_sample_weights_count_as_repeats_and_cannot_be_negative():
+    x, repeats = np.array([[1.0, 5], [3, np.nan], [8, 7]]), [2, 1, 3]
+    weighted = StandardScaler().fit(x, sample_weight=repeats)
+    np.testing.assert_allclose(weighted.var_, StandardScaler().fit(x.repeat(repeats, 0)).var_)
+    with pytest.raises(ValueError, match="sample_weight"):
+        StandardScaler().fit(x, sample_weight=[1, -1, 1])

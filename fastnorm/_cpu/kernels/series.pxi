@@ -10,7 +10,7 @@ from libc.stdint cimport int64_t, uintptr_t
 
 from fastnorm._cpu.kernels.simd cimport (
     at_least, at_most, choose, first_lanes, flags, lane_sum, less, magnitude, multiply_add,
-    numbers_among, only, prefetch, splat, square_root,
+    numbers_among, only, prefetch, splat, square_root, trace_of, with_bits_of,
 )
 from fastnorm._cpu.series_job cimport MOST_LANES, SCRATCH_VECTORS, SeriesJob
 from fastnorm._series cimport (

@@ -80,7 +80,7 @@ cdef inline void tally(Tallies* found, Staged s, bint skips_nan) noexcept nogil:
     cdef vec unit = splat(1) / at_least(anchor_at_heaviest(found, s, skips_nan), splat(DBL_MIN))
     anchor_at_mean(found, s, unit)
 
-    cdef vec zero = splat(0), weight, value, term, count, total, squares
+    cdef vec zero = splat(0), seen = zero, weight, value, term, count, total, squares
     cdef Compensated counts = Compensated(zero, zero), totals = counts, all_squares = counts
     cdef Py_ssize_t start = 0, at
     while start < s.length:
@@ -89,7 +89,7 @@ cdef inline void tally(Tallies* found, Staged s, bint skips_nan) noexcept nogil:
             fetch(s.ahead, at)
             weight = vector_at(s.weights, at)
             value = only(less(zero, weight), anchored(s, found, at))
-            term = weight * unit * value
+            term, seen = weight * unit * value, with_bits_of(seen, value)
             count, total, squares = count + weight, total + term, squares + term * value
         add_to(&counts, count)
         add_to(&totals, total)
@@ -97,11 +97,13 @@ cdef inline void tally(Tallies* found, Staged s, bint skips_nan) noexcept nogil:
         start += PLAIN_TERMS
     found.count = counts.total
     found.mean = totals.total / (found.count * unit)
-    found.var = at_least(all_squares.total / (found.count * unit) - found.mean * found.mean, zero)
+    found.var = all_squares.total / (found.count * unit) - found.mean * found.mean
+    found.var = at_least(found.var, trace_of(seen))
 
 
 cdef inline vec rstd_of(const Tallies* found, vec ddof) noexcept nogil:
     cdef vec rstd = square_root((found.count - ddof) / found.count / found.var)
+    rstd = choose(less(found.var, splat(DBL_MIN)), splat(NAN), rstd)
     return choose(less(ddof, found.count), only(less(splat(0), found.var), rstd), splat(NAN))
 
 

@@ -101,6 +101,7 @@ INLINE Tally tally_of(const Item& item) {
   found.scale = largest > HUGE_VALUE ? 1 / RANGE_STEP : largest < TINY_VALUE ? RANGE_STEP : 1;
   found.pivot *= found.scale, found.rest *= found.scale;
   const double unit = 1 / fmax(heaviest, 0x1p-1022);
+  bool varies = false;
   for (int round = 0; round < 2; ++round) {
     const double pivot = found.pivot + found.mean;
     found.rest += (found.pivot - pivot) + found.mean, found.pivot = pivot;
@@ -110,12 +111,13 @@ INLINE Tally tally_of(const Item& item) {
       if (weight == 0) continue;
       const double value = item.anchored(found, at), term = weight * unit * value;
       count.add(weight), total.add(term), squares.add(term * value);
+      varies |= value != 0;
     }
     found.count = count.total;
     found.mean = total.total / (found.count * unit);
     found.var = squares.total / (found.count * unit) - found.mean * found.mean;
   }
-  if (found.var < 0) found.var = 0;
+  if (varies && found.var <= 0) found.var = 0x1p-1074;
   return found;
 }
 
@@ -132,7 +134,7 @@ KERNEL score_groups(const SeriesCall call) {
   double factor = by.var;
   if (call.does == SCORE || call.does == TALLY_AND_SCORE) {
     factor = by.var > 0 ? sqrt((by.count - call.ddof) / by.count / by.var) : 0;
-    if (!(by.count > call.ddof)) factor = not_a_number();
+    if (!(by.count > call.ddof) || (0 < by.var && by.var < 0x1p-1022)) factor = not_a_number();
   }
   for (Index at = item.own.first; at < item.own.stop; ++at) {
     item.put(at, call.does == UNSTANDARDIZE ? fma(item.value(at), factor, by.pivot)
