@@ -30,20 +30,18 @@ class Keys:
         if library_of(given):
             own = view(given, "by")
             is_half = own.dtype < DType.FLOAT32  # NumPy has no bfloat16.
-            return own.library.download(
-                own.library.cast(given, DType.FLOAT32) if is_half else given
-            )
-        if (
-            hasattr(given, "to_pylist") and given.null_count
-        ):  # NumPy would miss a dictionary's nulls.
-            given = given.to_pylist()
+            wide = own.library.cast(given, DType.FLOAT32) if is_half else given
+            return own.library.download(wide)
+        is_arrows = hasattr(given, "to_pylist")
+        if is_arrows and given.null_count:  # NumPy would miss those of a dictionary.
+            return Keys.column_of(self, given.to_pylist())
         is_list = isinstance(given, list | tuple)
         if not (is_list and any(isinstance(key, str | bytes | tuple) for key in given)):
             column = numpy.asarray(given)
             if column.dtype.kind != "f" or not (abs(column) >= 2**53).any():
                 return column
         # NumPy would make text of a NaN beside text, and round large integers beside a missing one.
-        return numpy.fromiter(getattr(given, "to_pylist", lambda: given)(), object, len(given))
+        return numpy.fromiter(given.to_pylist() if is_arrows else given, object, len(given))
 
     def codes_of(self, column: Any) -> Coded:
         return array_codes(column)
