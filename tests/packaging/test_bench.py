@@ -57,6 +57,15 @@ def test_a_suite_finds_its_results_right(suite, row, peers, tables, tmp_path):
     assert not any(row.get("wrong") for rows in filled for row in rows)
 
 
+def test_the_rolling_errors_are_measured_against_the_definition(tmp_path):
+    pytest.importorskip("bottleneck"), pytest.importorskip("numbagg")
+    main(["series", "-k", "fading", "--peers=none", f"--results={tmp_path}"])
+
+    rows = json.loads((tmp_path / "filtered" / "series.json").read_text())["tables"][2]["rows"]
+    assert max(row["fastnorm"] for row in rows) < 1e-14
+    assert rows[0]["pandas"] < 1e-12  # before the signal has faded
+
+
 def test_an_output_lies_where_its_case_says():
     inputs = Inputs(Case("layer", (3, 5), offset=2064))
     assert (inputs.out.data_ptr() - inputs.x.data_ptr()) % CACHE_PERIOD == 2064
