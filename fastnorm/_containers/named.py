@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Set, Sized
 from typing import Any, NamedTuple
 
+import numpy
+
 from fastnorm._containers.base import Container
 from fastnorm._containers.kinds import owner_of
 
@@ -66,9 +68,8 @@ def _is_name(kind: type[Container], x: Any, given: Any) -> bool:
 
 
 def _is_scalar(given: Any) -> bool:
-    return isinstance(given, str | bytes) or not (
-        isinstance(given, Sized) or hasattr(given, "ndim")
-    )
+    is_array = isinstance(given, Sized) or hasattr(given, "ndim")
+    return not is_array or isinstance(given, str | bytes | numpy.generic)
 
 
 def _is_several(kind: type[Container], x: Any, by: Any) -> bool:

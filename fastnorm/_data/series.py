@@ -120,9 +120,8 @@ def _remainders(sample: Sample) -> Any:
     everything = tuple(range(sample.values.ndim))
     found = moments_on_host(measure(Sample(sample.values, None, "omit"), everything))
     with anchors.quietly():
-        return (
-            None if abs(found.mean) + numpy.sqrt(found.var * found.count) < LARGE else remainder()
-        )
+        largest = abs(found.mean) + numpy.sqrt(found.var * found.count)  # or less
+    return None if largest < LARGE else remainder()
 
 
 def _parts_of(series: Series) -> Any:

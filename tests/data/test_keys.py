@@ -162,7 +162,7 @@ def test_large_keys_are_never_compared_as_floats():
 def test_tuples_and_nullable_codes_are_keys():
     pairs = [(1, 2), (1, 3)] * 2
     for x in (np.array([1, 10, 3, 30]), pd.Series([1, 10, 3, 30])):
-        for by in (pairs, pd.MultiIndex.from_tuples(pairs)):
+        for by in (pairs, pd.MultiIndex.from_tuples(pairs), list(np.arange(4) % 2)):
             assert_array_equal(zscore(x, by=by), [-1, -1, 1, 1])
     assert_array_equal(moments([1, 2, 3], by=pd.array([1, None, 0], "Int64")).mean, [3, 1])
 
