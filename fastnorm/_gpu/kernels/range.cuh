@@ -39,12 +39,14 @@ INLINE bool is_finite(Real value) {
 // Replaces each value of a float32 pack that is not finite by what `wide` finds in float64.
 template <class Real, class Wide>
 INLINE void mend_overflows(Real* pack, Wide wide) {
-  Real probe = -0.0;
-  UNROLLED(i, variant::width) probe += pack[i];
-  if (!HAS_WIDER<Real> || is_finite(probe)) return;
-  UNROLLED(i, variant::width) {
-    const Real again = wide(i);
-    if (!is_finite(pack[i])) pack[i] = again;
+  if constexpr (HAS_WIDER<Real>) {
+    Real probe = -0.0;
+    UNROLLED(i, variant::width) probe += pack[i];
+    if (is_finite(probe)) return;
+    UNROLLED(i, variant::width) {
+      const Real again = wide(i);
+      if (!is_finite(pack[i])) pack[i] = again;
+    }
   }
 }
 
