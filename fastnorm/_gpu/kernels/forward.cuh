@@ -47,9 +47,10 @@ KERNEL forward_held(const Call call, const Tour tour) {
   merge_over_team(&sums, 1, counts_vary(), tour.items);
   Scalers<Real> scalers;
   const Statistic s = statistic_of(call, sums, scalers.of[0]);
-  if (job.leads) publish(call, job.origin[0].of[STATISTIC], s);
   Affine<Real> affine(call, job);
   if (variant::y != ABSENT) store_output(values, scalers, affine, call, job, tile);
+  // Last, when the tile has given up its registers.
+  if (job.leads) publish(call, job.origin[0].of[STATISTIC], s);
 }
 
 template <class Real>
@@ -62,11 +63,12 @@ KERNEL chunk_moments(const Call call, const Tour tour) {
   TeamJob job;
   PivotSums<Real> sums[WIDEST];
   find_job(job, tour, blockIdx.x);
+  const int items = job.end - job.first;  // A chunk is short, and 64 bits would spill on sm_80.
 
-  for (Index first = job.first; first < job.end; first += tile_items()) {
+  for (int done = 0; done < items; done += tile_items()) {
     PackTile tile;
     Real values[MOST_VALUES];
-    find_tile(tile, call, tour, job, first);
+    find_tile(tile, call, tour, job, job.first + done);
     load_input(values, call, job, tile);
     zero_invalid(values, tile);
     // The compiler cannot see for itself that these are equal.
@@ -74,7 +76,7 @@ KERNEL chunk_moments(const Call call, const Tour tour) {
     UNROLLED(c, cells_in_pack()) sums[c].add(values, tile, c);
   }
 
-  merge_over_team(sums, cells_in_pack(), counts_vary(), job.end - job.first);
+  merge_over_team(sums, cells_in_pack(), counts_vary(), items);
   if (!job.leads) return;
   UNROLLED(c, cells_in_pack()) partial_moments<Real>(tour)[job.partial + c] = sums[c];
 }
