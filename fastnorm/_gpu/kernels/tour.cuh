@@ -140,7 +140,7 @@ INLINE int slot(int k, int i = 0) { return k * variant::width + i; }
 struct PackTile {
   Offsets at[MOST_PACKS];
   bool inside[MOST_PACKS];
-  unsigned long long unmasked;  // a bit for each slot
+  unsigned unmasked;  // a bit for each slot: a masked tile has at most 32
 
   INLINE bool valid(int k, int i) const {
     return variant::masked ? unmasked >> slot(k, i) & 1 : variant::whole || inside[k];
@@ -148,11 +148,9 @@ struct PackTile {
 
   // The valid values of one of the pack's cells.
   INLINE int count(int cell) const {
+    if (variant::masked && !variant::columns) return __popc(unmasked);
     int total = 0;
-    UNROLLED(k, variant::packs) {
-      if (!variant::masked) total += valid(k, 0) * items_in_pack();
-      else UNROLLED(i, items_in_pack()) total += valid(k, cell + i);
-    }
+    UNROLLED(k, variant::packs) total += valid(k, cell) * items_in_pack();
     return total;
   }
 };
@@ -171,7 +169,7 @@ INLINE void find_tile(PackTile& tile, const Call& call, const Tour& tour, const 
       unsigned mask[WIDEST], bits = 0;
       gather(mask, call.mask, BOOL, MASK, job, tile.at[k]);
       UNROLLED(i, variant::width) bits |= mask[i] << i;
-      tile.unmasked |= (tile.inside[k] ? bits : 0ull) << slot(k);
+      tile.unmasked |= (tile.inside[k] ? bits : 0u) << slot(k);
     }
   }
 }

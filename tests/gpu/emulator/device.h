@@ -88,6 +88,7 @@ inline int __float2int_rn(float value) { return std::lrint(value); }
 inline float __fmul_rn(float a, float b) { return a * b; }  // built with -ffp-contract=off
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline double rsqrt(double value) { return 1 / sqrt(value); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }
