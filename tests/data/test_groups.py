@@ -97,6 +97,16 @@ def test_a_value_of_weight_0_is_scored_but_affects_nothing(device):
     assert np.isnan(scored(device, x, weights=np.zeros(6))).all()
 
 
+@each("repeats", [1, 3000])
+def test_a_value_of_weight_0_may_dwarf_all_that_count(repeats, device):
+    def last(*x):
+        return scored(device, np.repeat(x, repeats), weights=np.repeat([1, 1, 0], repeats))[-1]
+
+    assert last(1e-130, 3e-130, -1e140) == pytest.approx(-1e270, rel=1e-14)
+    assert last(1e-130, 3e-130, 1e200) == inf
+    assert last(0, 0, 1e300) == 0
+
+
 @each("axis", [None, (0, 2), (1, 2), 1])
 @each("shape", [(1, 7, 1), (6, 7, 600)])
 def test_weights_broadcast_over_any_axes(axis, shape, device):

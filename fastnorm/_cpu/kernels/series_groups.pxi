@@ -3,7 +3,8 @@
 # A stretch stays in the cache, so it is read three times: for its range, for a pivot near its mean,
 # and for the sums around that pivot.
 
-from libc.float cimport DBL_MIN
+from libc.float cimport DBL_MAX, DBL_MIN
+from libc.math cimport INFINITY
 
 from fastnorm._cpu.thresholds cimport WHOLE_GROUP
 from fastnorm._series cimport STANDARDIZE, TALLY, TALLY_AND_SCORE, UNSTANDARDIZE
@@ -109,7 +110,8 @@ cdef inline vec rstd_of(const Tallies* found, vec ddof) noexcept nogil:
 
 cdef inline void score(Tallies by, Staged s, const SeriesCall* call) noexcept nogil:
     """Over the values."""
-    cdef vec factor = by.var
+    cdef vec factor = by.var, x, z
+    cdef vec limit = choose(less(splat(1), by.scale), splat(DBL_MAX / STEP), splat(INFINITY))
     cdef Py_ssize_t at
     if call.does == UNSTANDARDIZE:
         for at in range(s.length):
@@ -119,7 +121,10 @@ cdef inline void score(Tallies by, Staged s, const SeriesCall* call) noexcept no
         factor = rstd_of(&by, splat(call.ddof))
     for at in range(s.length):
         fetch(s.ahead, at)
-        set_vector(s.values, at, (anchored(s, &by, at) - by.mean) * factor)
+        x, z = vector_at(s.values, at), (anchored(s, &by, at) - by.mean) * factor
+        # A value of weight 0 had no say in the scale. If that overflows it, the mean is negligible.
+        z = choose(less(limit, magnitude(x)), x * factor * by.scale, z)
+        set_vector(s.values, at, z)
 
 
 cdef inline void run_staged(const Lanes* lanes, Staged s, bint has_remainders) noexcept nogil:

@@ -137,8 +137,11 @@ KERNEL score_groups(const SeriesCall call) {
     if (!(by.count > call.ddof) || (0 < by.var && by.var < 0x1p-1022)) factor = not_a_number();
   }
   for (Index at = item.own.first; at < item.own.stop; ++at) {
-    item.put(at, call.does == UNSTANDARDIZE ? fma(item.value(at), factor, by.pivot)
-                                            : (item.anchored(by, at) - by.mean) * factor);
+    const double x = item.value(at);
+    double z = (item.anchored(by, at) - by.mean) * factor;
+    // A value of weight 0 had no say in the scale. If that overflows it, the mean is negligible.
+    if (by.scale > 1 && !is_finite(x * by.scale)) z = x * factor * by.scale;
+    item.put(at, call.does == UNSTANDARDIZE ? fma(x, factor, by.pivot) : z);
   }
 }
 
