@@ -152,10 +152,25 @@ def positions(own: Any, wanted: Any, name: str, x_name: str, may_lack: bool = Fa
             raise ValueError(repeats)
         found = own.get_indexer(wanted)
     if not may_lack and (found < 0).any():
-        at = int(found.argmin())
-        label = wanted[at] if isinstance(wanted, list) else wanted[at : at + 1].tolist()[0]
-        raise ValueError(f"{name} lacks {x_name}'s label {label!r}")
+        raise ValueError(f"{name} lacks {x_name}'s label {_label(wanted, int(found.argmin()))!r}")
+    if len(own) and len(wanted) and (found < 0).all():
+        _refuse_other_kind(_label(own, 0), _label(wanted, 0), f"{name} and {x_name}")
     return found
+
+
+def _label(labels: Any, at: int) -> Any:
+    return labels[at] if isinstance(labels, list) else labels[at : at + 1].tolist()[0]
+
+
+def _refuse_other_kind(own: Any, wanted: Any, names: str) -> None:
+    """Text never equals a number, nor a naive time one with a zone, so all keys would seem new."""
+    levels = [key if isinstance(key, tuple) else (key,) for key in (own, wanted)]
+    try:
+        _ = [a < b for a, b in zip(*levels, strict=False) if a is not None]
+    except TypeError:
+        raise ValueError(
+            f"{names} have keys of different kinds, such as {own!r} and {wanted!r}: use one type"
+        ) from None
 
 
 def refuse_rounding(indexes: Sequence[Any], names: str) -> None:

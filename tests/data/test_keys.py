@@ -148,6 +148,25 @@ def test_keys_from_another_library_stay_apart(kind, by):
         assert len(moments(x, by=by).count) == 2
 
 
+DAYS = pd.to_datetime(["2020-01-01", "2020-01-02"])
+
+
+@each("kind", KINDS)
+@each("by", ["id", ["site", "id"]])
+@pytest.mark.parametrize(
+    ("fitted", "foreign", "new"),
+    [([1, 2], ["1", "2"], [3.0, 4.0]), (DAYS, DAYS.tz_localize("UTC"), DAYS.shift(9, "D"))],
+)
+def test_keys_of_another_kind_are_refused_and_not_taken_for_new(fitted, foreign, new, by, kind):
+    def table(keys):
+        return KINDS[kind](pd.DataFrame({"site": 7, "id": keys, "a": [1.0, 2.0]}))
+
+    fit = moments(table(fitted), by=by)
+    assert np.isnan(np.asarray(standardize(table(new), fit.mean, 1, by=by)["a"])).all()
+    with pytest.raises(ValueError, match="keys of different kinds"):
+        standardize(table(foreign), fit.mean, 1, by=by)
+
+
 def test_large_keys_are_never_compared_as_floats():
     frame = pd.DataFrame({"id": [BIG, BIG + 1], "a": [1, 2]})
     fit = moments(frame, by="id")
